@@ -1,0 +1,269 @@
+// Cuts a call into tiles, and runs them. Where tiles are too few to keep the threads level, some
+// are split along the keys as well. Selection always sees a whole tile, so picks never depend on
+// the split.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <thread>
+
+#include "dispatch.h"
+#include "threads.h"
+#include "tiles.h"
+
+namespace foveal {
+namespace {
+
+constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the cache.
+constexpr int kDenseRows = 4 * kPanelRows;
+constexpr int kAmpleJobsPerThread = 16;
+constexpr int kMinSpans = 3;
+constexpr int kMinSpanBlocks = 2;
+constexpr float kCoarseValues = 4;  // Times the median value step.
+
+// A tile with the memory to run it.
+struct Job {
+  Tile tile;
+  bool coded;
+  int64_t blocks;  // Those to scan if coded, or else all that it attends.
+  int spans;
+  Partial* partials;  // [spans]
+  float* steps;       // [blocks]
+
+  int rows() const { return tile.positions * tile.group; }
+  Range span(int i) const { return {blocks * i / spans, blocks * (i + 1) / spans}; }
+};
+
+// Whichever thread ends a step's last span goes on to the work that needs them all.
+struct alignas(64) SplitJob {
+  Job job;
+  std::atomic<int> scanned{0}, attended{0};
+  std::atomic<bool> selected{false};
+};
+
+class Attention {
+ public:
+  Attention(const Keys& keys, const Tensor& query, float scale, float threshold, const Tensor& out,
+            bool* exact)
+      : keys_(keys),
+        query_(query),
+        out_(out),
+        exact_(exact),
+        scale_(float(scale * M_LOG2E)),
+        threshold_(threshold),
+        group_(int(query.heads / keys.index.kv_heads)),
+        start_(keys.length - query.tokens),
+        visible_(visible_sets(keys)) {
+    for (int64_t first = start_; first < keys.length; first = tiles_.back().end) {
+      tiles_.push_back({first, tile_end(first)});
+    }
+    // The longest go first, so that the threads finish together.
+    std::reverse(tiles_.begin(), tiles_.end());
+  }
+
+  Counts run() {
+    const int threads = thread_count();
+    const int64_t jobs = int64_t(tiles_.size()) * keys_.index.batch * keys_.index.kv_heads;
+    const int64_t wanted = std::max<int64_t>(kMinSpans, (4 * threads + jobs - 1) / jobs);
+    const int spans = int(std::clamp<int64_t>(start_ / kBlock / kMinSpanBlocks, 1, wanted));
+    const bool uneven = threads > 1 && spans > 1 && jobs < kAmpleJobsPerThread * threads;
+    const int64_t split = uneven ? std::min<int64_t>(jobs, 2 * threads) : 0, whole = jobs - split;
+
+    for (size_t i = 0; i < tiles_.size(); ++i) {
+      Carver measure;
+      make_job(i, uneven ? spans : 1, measure);
+      job_bytes_ = std::max(job_bytes_, measure.used());
+    }
+    static thread_local Workspace workspace;
+    memory_ = workspace.reserve((split + (whole ? threads : 0)) * job_bytes_);
+    std::vector<SplitJob> shared(split);
+    for (int64_t i = 0; i < split; ++i) shared[i].job = start_job(whole + i, spans, i);
+
+    // The split jobs' scans come first and their small last steps last, to even out the finish.
+    const int64_t pieces = split * spans;
+    parallel_for(pieces + whole + pieces, threads, [&](int64_t task, int worker) {
+      if (task < pieces) return scan_span(shared[task / spans], int(task % spans));
+      if ((task -= pieces) < whole) return run_whole(start_job(task, 1, split + worker));
+      task -= whole;
+      attend_span(shared[task / spans], int(task % spans));
+    });
+    return {exact_count_, visible_count_};
+  }
+
+ private:
+  bool is_coded(int64_t position) const { return threshold_ > 0 && position >= kDenseBefore; }
+
+  int64_t tile_end(int64_t first) const {
+    const int64_t end = first + std::max((is_coded(first) ? kCodedRows : kDenseRows) / group_, 1);
+    if (is_coded(first)) return std::min({end, keys_.length, (first / kBlock + 1) * kBlock});
+    return std::min({end, keys_.length, threshold_ > 0 ? kDenseBefore : end});
+  }
+
+  Job make_job(int64_t number, int spans, Carver& carver) const {
+    const Range positions = tiles_[number % tiles_.size()];
+    const int width = keys_.index.width;
+    Job job{};
+    Tile& tile = job.tile;
+    tile.index = &keys_.index;
+    tile.head = number / tiles_.size();
+    tile.first = positions.begin;
+    tile.positions = int(positions.end - positions.begin);
+    tile.group = group_;
+    tile.visible = visible_.data() + tile.head / keys_.index.kv_heads * blocks_for(keys_.length);
+    tile.threshold = threshold_;
+    job.coded = is_coded(tile.first);
+    job.blocks = job.coded ? tile.first / kBlock : blocks_for(positions.end);
+    job.spans = spans;
+    allocate(tile, job.coded ? job.blocks : 0, carver);
+    job.steps = carver.take<float>(job.blocks);
+    job.partials = carver.take<Partial>(spans);
+    for (int i = 0; i < job.spans; ++i) {
+      const Partial partial{carver.take<float>(job.rows()), carver.take<float>(job.rows()),
+                            carver.take<float>(job.rows() * width),
+                            carver.take<float>(scratch_floats(job.rows(), width))};
+      if (job.partials) job.partials[i] = partial;
+    }
+    return job;
+  }
+
+  Job start_job(int64_t number, int spans, int64_t slot) const {
+    Carver carver(memory_ + slot * job_bytes_, job_bytes_);
+    const Job job = make_job(number, spans, carver);
+    load_queries(job.tile, query_, job.tile.first - start_, scale_);
+    return job;
+  }
+
+  void run_whole(const Job& job) {
+    if (job.coded) {
+      kernel_.scan(job.tile, job.span(0));
+      select(job);
+    }
+    attend(job, 0);
+    finish(job);
+  }
+
+  void scan_span(SplitJob& split, int span) const {
+    const Job& job = split.job;
+    if (!job.coded) return;
+    kernel_.scan(job.tile, job.span(span));
+    if (++split.scanned < job.spans) return;
+    select(job);
+    split.selected = true;
+  }
+
+  void attend_span(SplitJob& split, int span) {
+    const Job& job = split.job;
+    // Tasks are drawn in order, so what this waits for is already running.
+    while (job.coded && !split.selected) std::this_thread::yield();
+    attend(job, span);
+    if (++split.attended == job.spans) finish(job);
+  }
+
+  // Value codes carry no bound, so a block far coarser than the head's others is attended exactly.
+  float max_value_step(const Job& job) const {
+    float* end = job.steps;
+    for (int64_t block = 0; block < job.blocks; ++block) {
+      if (!is_full(job.tile.visible[block])) continue;
+      const float step = record_at(keys_.index, job.tile.head, block).header->value_step;
+      if (std::isfinite(step)) *end++ = step;
+    }
+    if (end == job.steps) return 0;
+    const auto [finest, coarsest] = std::minmax_element(job.steps, end);
+    if (*coarsest <= kCoarseValues * *finest) return *coarsest;  // The usual case needs no median.
+    float* median = job.steps + (end - job.steps - 1) / 2;
+    std::nth_element(job.steps, median, end);
+    return kCoarseValues * *median;
+  }
+
+  void select(const Job& job) const {
+    const float limit = max_value_step(job);
+    for (int i = 0; i < job.tile.positions; ++i) kernel_.select(job.tile, i, limit);
+  }
+
+  void attend(const Job& job, int span) const {
+    const auto dense = job.rows() >= kPanelRows / 2 ? kernel_.dense_panels : kernel_.dense_rows;
+    (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);
+  }
+
+  void finish(const Job& job) {
+    for (int row = 0; row < job.rows(); ++row) {
+      write_output(job, row);
+      if (exact_) mark_exact(job, row);
+    }
+    count(job);
+  }
+
+  // Merges the spans' softmaxes. A query that sees no key gives zeros.
+  void write_output(const Job& job, int row) const {
+    const Index& index = keys_.index;
+    const Tile& tile = job.tile;
+    float* out =
+        out_.row(tile.head / index.kv_heads, tile.head % index.kv_heads * group_ + row % group_,
+                 tile.first - start_ + row / group_);
+    float top = std::numeric_limits<float>::lowest(), sum = 0;
+    for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
+    std::fill_n(out, index.dim, 0.f);
+    for (int i = 0; i < job.spans; ++i) {
+      const Partial& partial = job.partials[i];
+      const float weight = std::exp2(partial.max[row] - top);
+      const float* total = partial.total + row * index.width;
+      sum += weight * partial.sum[row];
+      for (int c = 0; c < index.dim; ++c) out[c] += weight * total[c];
+    }
+    if (sum == 0) return;
+    for (int c = 0; c < index.dim; ++c) out[c] /= sum;
+  }
+
+  void mark_exact(const Job& job, int row) const {
+    const Tile& tile = job.tile;
+    bool* marks = audit_row(exact_, tile, query_, tile.first - start_, row, keys_.length);
+    if (job.coded) {
+      const Picks& picks = tile.picks[row / group_];
+      for (int64_t i = 0; i < picks.count; ++i) marks[picks.tokens[i]] = true;
+    } else {
+      for (int64_t token = 0; token <= tile.first + row / group_; ++token) {
+        marks[token] = contains(tile.visible[token / kBlock], token % kBlock);
+      }
+    }
+  }
+
+  void count(const Job& job) {
+    const Tile& tile = job.tile;
+    int64_t seen = 0, visible = 0, exact = 0;
+    for (int64_t start = 0; start < tile.first; start += 64) {
+      const uint64_t bits = tile.visible[start / kBlock].words[start % kBlock / 64];
+      const int64_t later = std::max<int64_t>(start + 64 - tile.first, 0);
+      seen += bits == ~0ull ? 64 - later : __builtin_popcountll(bits << later);
+    }
+    for (int i = 0; i < tile.positions; ++i) {
+      seen += contains(tile.visible[(tile.first + i) / kBlock], (tile.first + i) % kBlock);
+      visible += seen;
+      exact += job.coded ? tile.picks[i].count : seen;
+    }
+    exact_count_ += exact * group_;
+    visible_count_ += visible * group_;
+  }
+
+  const Kernels& kernel_ = kernels();
+  const Keys& keys_;
+  const Tensor &query_, &out_;
+  bool* const exact_;
+  const float scale_, threshold_;
+  const int group_;
+  const int64_t start_;  // The first query's position.
+  const std::vector<KeySet> visible_;
+  std::vector<Range> tiles_;  // Of positions; the same for every head.
+  size_t job_bytes_ = 0;
+  std::byte* memory_ = nullptr;
+  std::atomic<int64_t> exact_count_{0}, visible_count_{0};
+};
+
+}  // namespace
+
+Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
+                 const Tensor& out, bool* exact) {
+  if (query.tokens == 0) return {};
+  return Attention(keys, query, scale, threshold, out, exact).run();
+}
+
+}  // namespace foveal

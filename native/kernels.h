@@ -1,0 +1,89 @@
+// What each instruction set's kernels offer to the schedulers, and the work they are handed.
+#pragma once
+
+#include <cstdint>
+
+#include "layout.h"
+
+namespace foveal {
+
+constexpr int kLanes = 8;
+constexpr int kPanelRows = 3 * kLanes;  // Query rows that the dense matrix kernel takes at once.
+
+// A half-open range.
+struct Range {
+  int64_t begin, end;
+};
+
+// What a scan learns about each block, per query row: each is [rows][stride].
+// Scores are in base 2. A key's true score is within slope * residual + floor of its estimate.
+struct Summaries {
+  float* top;   // The highest estimate among the keys that are still coded.
+  float* mass;  // Their sum of 2^(estimate - top).
+  float *slope, *floor;
+  float* share;  // After selection: 2^(top - the row's maximum).
+  int64_t stride;
+};
+
+// The keys that one position's group of heads attends exactly.
+struct Picks {
+  uint32_t* tokens;
+  float* scores;  // [group][stride]
+  int64_t count, stride;
+};
+
+// Neighbouring positions of one KV head. They share loads, never picks.
+// Row position * group + g is head g of the group at that position.
+struct Tile {
+  const Index* index;
+  int64_t head;
+  int64_t first;  // The first position; each sees the keys up to its own.
+  int positions, group;
+  const KeySet* visible;  // [blocks]
+  float* queries;         // [rows][width], scaled so that scores are in base 2.
+  float* query_norms;     // [rows]
+
+  // The rest serves attention through codes, where all positions lie in one block.
+  float threshold;
+  float* estimates;  // [blocks][rows][kBlock]; -inf once a key is picked.
+  Summaries summaries;
+  Picks* picks;    // [positions]
+  float* maxima;   // [rows], after selection.
+  float* cutoffs;  // [rows]: a block with no more mass than this is seen as its mean.
+  float* gains;    // [rows]: scales the other blocks' offsets from their means.
+};
+
+// Softmax over a part of the keys: the output is total / sum, and weights are 2^(score - max).
+struct Partial {
+  float *max, *sum;  // [rows]
+  float* total;      // [rows][width]
+  float* scratch;    // scratch_floats() of them.
+};
+
+static inline int64_t scratch_floats(int rows, int width) {
+  const int64_t padded = (rows + kPanelRows - 1) / kPanelRows * kPanelRows;
+  return 2 * kBlock * width + (2 * width + kBlock + 2) * padded;
+}
+
+struct Kernels {
+  const char* name;
+
+  // Stores one token's key and value. Returns false if a finite number overflowed.
+  bool (*store)(const Index&, int64_t head, int64_t token, const float* key, const float* value);
+  // Writes the record of a finished block from its stored rows.
+  void (*encode)(const Index&, int64_t head, int64_t block);
+
+  // The three steps of attention through codes. Blocks may be split between threads.
+  void (*scan)(const Tile&, Range blocks);
+  void (*select)(const Tile&, int position, float max_value_step);
+  void (*attend)(const Tile&, Range blocks, const Partial&);
+
+  // Exact attention: row by row for a few queries, and as matrix products for many.
+  void (*dense_rows)(const Tile&, Range blocks, const Partial&);
+  void (*dense_panels)(const Tile&, Range blocks, const Partial&);
+
+  // After a scan, sets hits[token] for each visible key whose score in `row` reaches min_score.
+  void (*search)(const Tile&, int row, int64_t length, double min_score, bool* hits);
+};
+
+}  // namespace foveal

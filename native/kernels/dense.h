@@ -1,0 +1,167 @@
+// Exact attention over every visible key, a block at a time with a running softmax.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace foveal::FOVEAL_TARGET {
+
+// For a few queries, where reading the rows is the cost.
+inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
+  const int width = tile.index->width;
+  constexpr int kStride = kBlock + kLanes;
+  float* weights = out.scratch;
+  float* scores = weights + tile.group * kBlock;
+  uint32_t tokens[kBlock];
+  clear(out, tile.positions * tile.group, width);
+  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+    for (int position = 0; position < tile.positions; ++position) {
+      const int64_t limit = tile.first + position + 1 - block * kBlock;
+      const int count = list_tokens(tile.visible[block], block, limit, tokens);
+      if (count == 0) continue;
+      score_exactly(tile, position, tokens, count, scores, kStride);
+      for (int g = 0; g < tile.group; ++g) {
+        const int row = position * tile.group + g;
+        const float top = larger(top_of(scores + g * kStride, count), out.max[row]);
+        if (top > out.max[row]) {
+          const float decay = exp2(out.max[row] - top);
+          float* total = out.total + row * width;
+          for (int c = 0; c < width; c += kLanes) store(total + c, load(total + c) * decay);
+          out.sum[row] *= decay;
+          out.max[row] = top;
+        }
+        out.sum[row] += exponentiate(scores + g * kStride, count, top, weights + g * kBlock);
+      }
+      add_exact_values(tile, tokens, count, weights, out.total + position * tile.group * width);
+    }
+  }
+}
+
+constexpr int kPanelVectors = kPanelRows / kLanes;
+
+// The lanes of a panel are query rows, so softmax needs no sum across lanes. Both products take
+// this form: out[i] (+)= the sum over j of matrix[i * across + j * along] * panel[j].
+template <bool Add>
+FOVEAL_INLINE void multiply_panel(const float* matrix, int outputs, int across, int depth,
+                                  int along, const float* panel, const F* decay, float* out) {
+  for (int i = 0; i < outputs; i += 4, matrix += 4 * across, out += 4 * kPanelRows) {
+    F sums[4][kPanelVectors] = {};
+    for (int j = 0; j < depth; ++j) {
+      F lanes[kPanelVectors];
+      FOVEAL_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) lanes[v] = load(panel + j * kPanelRows + v * kLanes);
+      FOVEAL_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        const F x = splat(matrix[k * across + j * along]);
+        FOVEAL_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) sums[k][v] = fma(x, lanes[v], sums[k][v]);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      FOVEAL_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        float* at = out + k * kPanelRows + v * kLanes;
+        store(at, Add ? fma(load(at), decay[v], sums[k][v]) : sums[k][v]);
+      }
+    }
+  }
+}
+
+// kPanelRows query rows and their running softmax, transposed.
+struct Panel {
+  float *queries, *total;  // [width][kPanelRows]
+  float *max, *sum;        // [kPanelRows]
+};
+
+// Attends `count` keys, given as floats with their token numbers.
+inline void attend_panel(const Tile& tile, int first_row, const Panel& panel,
+                         const uint32_t* tokens, int count, const float* keys, const float* values,
+                         float* scores) {
+  const int width = tile.index->width;
+  const int64_t last = tile.first + (first_row + kPanelRows - 1) / tile.group;
+  while (count > 0 && tokens[count - 1] > last) --count;
+  if (count == 0) return;
+  multiply_panel<false>(keys, count, width, width, 1, panel.queries, nullptr, scores);
+  F decay[kPanelVectors];
+  for (int v = 0; v < kPanelVectors; ++v) {
+    float* lanes = scores + v * kLanes;
+    I positions;
+    for (int i = 0; i < kLanes; ++i)
+      positions[i] = int(tile.first + (first_row + v * kLanes + i) / tile.group);
+    for (int i = count - 1; i >= 0 && int(tokens[i]) > positions[0]; --i) {
+      float* at = lanes + i * kPanelRows;
+      store(at, choose(positions >= int(tokens[i]), load(at), splat(-kInfinity)));
+    }
+    const F before = load(panel.max + v * kLanes);
+    F top = before, total = {};
+    for (int i = 0; i < count; ++i) top = max(load(lanes + i * kPanelRows), top);
+    const F shift = choose(top == -kInfinity, F{}, top);
+    for (int i = 0; i < count; ++i) {
+      const F weight = exp2(load(lanes + i * kPanelRows) - shift);
+      store(lanes + i * kPanelRows, weight);
+      total += weight;
+    }
+    decay[v] = exp2(before - shift);
+    store(panel.max + v * kLanes, top);
+    store(panel.sum + v * kLanes, fma(load(panel.sum + v * kLanes), decay[v], total));
+  }
+  multiply_panel<true>(values, width, 1, count, width, scores, decay, panel.total);
+}
+
+// For many queries, where arithmetic is the cost.
+inline void dense_panels(const Tile& tile, Range blocks, const Partial& out) {
+  const Index& index = *tile.index;
+  const int width = index.width, rows = tile.positions * tile.group;
+  float* keys = out.scratch;
+  float* values = keys + kBlock * width;
+  float* scores = values + kBlock * width;
+  const auto panel_of = [&](int row) {
+    float* p = scores + (kBlock + row / kPanelRows * (2 * width + 2)) * kPanelRows;
+    return Panel{p, p + width * kPanelRows, p + 2 * width * kPanelRows,
+                 p + (2 * width + 1) * kPanelRows};
+  };
+  for (int row = 0; row < rows || row % kPanelRows; ++row) {
+    const Panel panel = panel_of(row);
+    const int lane = row % kPanelRows;
+    for (int c = 0; c < width; ++c) {
+      panel.queries[c * kPanelRows + lane] = row < rows ? tile.queries[row * width + c] : 0;
+      panel.total[c * kPanelRows + lane] = 0;
+    }
+    panel.max[lane] = -kInfinity;
+    panel.sum[lane] = 0;
+  }
+
+  uint32_t tokens[kBlock];
+  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+    const int64_t limit = tile.first + tile.positions - block * kBlock;
+    const int count = list_tokens(tile.visible[block], block, limit, tokens);
+    with_storage(index, [&](auto type) {
+      for (int i = 0; i < count; ++i) {
+        const auto* key = key_row<decltype(type)>(index, tile.head, tokens[i]);
+        for (int c = 0; c < width; c += kLanes) {
+          store(keys + i * width + c, load(key + c));
+          store(values + i * width + c, load(key + kBlock * width + c));
+        }
+      }
+    });
+    for (int row = 0; row < rows; row += kPanelRows) {
+      attend_panel(tile, row, panel_of(row), tokens, count, keys, values, scores);
+    }
+  }
+
+  bool finite = true;
+  for (int row = 0; row < rows; ++row) {
+    const Panel panel = panel_of(row);
+    const int lane = row % kPanelRows;
+    for (int c = 0; c < width; ++c) {
+      const float total = out.total[row * width + c] = panel.total[c * kPanelRows + lane];
+      finite &= total * 0 == 0;
+    }
+    out.max[row] = panel.max[lane];
+    out.sum[row] = panel.sum[lane];
+  }
+  // A later token's NaN or infinity, times its weight of zero, must not reach earlier rows.
+  if (!finite) dense_rows(tile, blocks, out);
+}
+
+}  // namespace foveal::FOVEAL_TARGET

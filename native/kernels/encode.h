@@ -1,0 +1,137 @@
+// Storing rows, and coding a finished block. No step here fuses a multiply with an add, so every
+// instruction set writes the same bytes.
+#pragma once
+
+#include "kernels/nibbles.h"
+
+namespace foveal::FOVEAL_TARGET {
+
+constexpr float kMinStep = 1e-20f;
+constexpr float kMidCode = kLevels / 2.f;
+
+// Returns false if a finite number overflowed.
+template <class T>
+bool store_row(const float* source, int dim, int width, T* row) {
+  I overflow = {};
+  for (int c = 0; c < width; c += kLanes) {
+    F x = {};
+    if (c + kLanes <= dim) {
+      x = load(source + c);
+    } else {
+      for (int i = c; i < dim; ++i) x[i - c] = source[i];
+    }
+    store(row + c, x);
+    overflow |= (abs(x) < kInfinity) & (abs(load(row + c)) == kInfinity);
+  }
+  return lane_bits(overflow) == 0;
+}
+
+inline bool store_token(const Index& index, int64_t head, int64_t token, const float* key,
+                        const float* value) {
+  return with_storage(index, [&](auto type) {
+    using T = decltype(type);
+    return store_row(key, index.dim, index.width, key_row<T>(index, head, token)) &&
+           store_row(value, index.dim, index.width, value_row<T>(index, head, token));
+  });
+}
+
+// Finds each channel's minimum and step. Returns false if a row is not finite.
+template <class T>
+bool fit_grid(const T* rows, int width, float* minimum, float* step) {
+  F poison = {};
+  for (int c = 0; c < width; c += kLanes) {
+    F low = splat(kInfinity), high = -low;
+    for (int token = 0; token < kBlock; ++token) {
+      const F x = load(rows + token * width + c);
+      low = min(x, low);
+      high = max(x, high);
+      poison += x * 0.f;
+    }
+    store(minimum + c, low);
+    store(step + c, max((high - low) / float(kLevels), splat(kMinStep)));
+  }
+  return sum(poison) == 0.f;
+}
+
+FOVEAL_INLINE I nearest_code(F steps) { return round_to_int(min(max(steps, F{}), splat(kLevels))); }
+
+template <class T>
+void encode_keys(const T* rows, int dim, int width, const Record& record) {
+  BlockHeader& header = *record.header;
+  const bool finite = fit_grid(rows, width, record.key_min, record.key_step);
+  float residuals[kBlock];
+  for (int token = 0; token < kBlock; ++token) {
+    F residual = {};
+    float spread = 0;
+    for (int c = 0; c < width; c += kLanes) {
+      const F steps =
+          (load(rows + token * width + c) - load(record.key_min + c)) / load(record.key_step + c);
+      const I codes = nearest_code(steps);
+      const F error = steps - to_float(codes);
+      residual += error * error;
+      for (int i = 0; i < kLanes && c + i < dim; ++i) {
+        set_nibble(record.key_codes, width, token, c + i, codes[i]);
+        spread += (codes[i] - kMidCode) * (codes[i] - kMidCode);
+      }
+    }
+    // The addition covers the float error of `steps`: 2^-19 in each of at most 1024 channels.
+    residuals[token] = __builtin_sqrtf(sum(residual)) + 0x1p-10f;
+    header.residual_max = larger(residuals[token], header.residual_max);
+    header.code_norm = larger(__builtin_sqrtf(spread), header.code_norm);
+  }
+  for (int token = 0; token < kBlock; ++token) {
+    const float units = __builtin_ceilf(residuals[token] / header.residual_max * 255.f);
+    record.residuals[token] = uint8_t(smaller(units, 255.f));
+  }
+  F reach = {};
+  for (int c = 0; c < width; c += kLanes) {
+    const F bound = abs(load(record.key_min + c)) + load(record.key_step + c) * float(kLevels);
+    reach += bound * bound;
+  }
+  // The addition covers squares that underflowed.
+  header.key_norm = finite ? __builtin_sqrtf(sum(reach)) + 1e-15f : kInfinity;
+}
+
+template <class T>
+void encode_values(const T* rows, int width, const Record& record) {
+  const bool finite = fit_grid(rows, width, record.value_min, record.value_step);
+  F steps_squared = {};
+  for (int c = 0; c < width; c += kLanes) {
+    const F minimum = load(record.value_min + c), step = load(record.value_step + c);
+    F total = {};
+    for (int token = 0; token < kBlock; ++token) {
+      const F x = load(rows + token * width + c);
+      const I codes = nearest_code((x - minimum) / step);
+      for (int i = 0; i < kLanes; ++i)
+        set_nibble(record.value_codes, kBlock, c + i, token, codes[i]);
+      total += x / float(kBlock);
+    }
+    store(record.value_mean + c, finite ? total : F{});
+    steps_squared += step * step;
+  }
+  // An outlier row stretches the grid until most rows lie within one step of the mean.
+  const float step_squared = sum(steps_squared);
+  int blurred = 0;
+  for (int token = 0; token < kBlock; ++token) {
+    F distance = {};
+    for (int c = 0; c < width; c += kLanes) {
+      const F offset = load(rows + token * width + c) - load(record.value_mean + c);
+      distance += offset * offset;
+    }
+    blurred += sum(distance) + 1e-30f < step_squared;
+  }
+  const bool usable = finite && blurred <= kBlock / 2;
+  record.header->value_step = usable ? __builtin_sqrtf(step_squared) : kInfinity;
+}
+
+inline void encode(const Index& index, int64_t head, int64_t block) {
+  const Record record = record_at(index, head, block);
+  __builtin_memset(record.header, 0, record_bytes(index.width));
+  with_storage(index, [&](auto type) {
+    using T = decltype(type);
+    encode_keys(key_row<T>(index, head, block * kBlock), index.dim, index.width, record);
+    encode_values(value_row<T>(index, head, block * kBlock), index.width, record);
+  });
+}
+
+}  // namespace foveal::FOVEAL_TARGET

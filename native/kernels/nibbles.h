@@ -1,0 +1,68 @@
+// A matrix of 4-bit codes, and its product with int8 vectors. Keys and values both use it: keys
+// sum over channels, and values over tokens.
+//
+// A 32-byte vector holds 8 outputs at 8 depths: each 4-byte lane is one output, with depths 0-3 in
+// the low nibbles and 4-7 in the high ones. So one multiply serves 8 outputs with no sum across
+// lanes. The order is [outputs / 16][depth / 8][2] vectors, which the product reads front to back.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace foveal::FOVEAL_TARGET {
+
+// The matrix must start as zeros.
+inline void set_nibble(uint8_t* matrix, int depth, int output, int at, int code) {
+  const int line = output / 16 * (depth / 8) + at / 8;
+  matrix[line * 64 + output % 16 * 4 + at % 4] |= code << (at & 4);
+}
+
+// Sums stay in 16 bits until the end, so the magnitudes of the int8 at depths 0 and 1 modulo 4 may
+// total no more than this, and likewise the others.
+constexpr float kInt8Budget = 32767 / kLevels;
+
+// Takes Strips runs of 16 outputs at once.
+template <int Rows, int Strips, class Emit>
+FOVEAL_INLINE void multiply_strips(const uint8_t* matrix, const uint8_t* next, int output,
+                                   int depth, const int8_t* x, Emit emit) {
+  NibbleSums sums[Rows][2 * Strips];
+  for (int64_t at = 0; at < depth; at += 16) {
+    FOVEAL_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      I bytes[Rows];
+      FOVEAL_UNROLL
+      for (int v = 0; v < 2 * Strips; ++v) {
+        const int64_t offset =
+            (output + v / 2 * 16) * depth / 2 + at * 8 + quarter / 2 * 64 + v % 2 * 32;
+        if (quarter % 2 == 0 && v % 2 == 0) __builtin_prefetch(next + offset);
+        const I nibbles = I(read<U>(matrix + offset) >> quarter % 2 * 4) & 0x0F0F0F0F;
+        FOVEAL_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          if (v == 0) bytes[r] = I{} + read<int32_t>(x + r * depth + at + quarter * 4);
+          sums[r][v].add(nibbles, bytes[r]);
+        }
+      }
+    }
+  }
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    FOVEAL_UNROLL
+    for (int v = 0; v < 2 * Strips; ++v) emit(r, output + v * kLanes, to_float(sums[r][v].total()));
+  }
+}
+
+// Multiplies by x, [Rows][depth], and calls emit(row, output, sums of the next 8 outputs).
+// Meanwhile it prefetches `next`, the matrix that will follow.
+template <int Rows, class Emit>
+FOVEAL_INLINE void multiply_nibbles(const uint8_t* matrix, const uint8_t* next, int outputs,
+                                    int depth, const int8_t* x, Emit emit) {
+  int output = 0;
+  if constexpr (Rows <= 2) {  // There are registers to spare, so share each load of x further.
+    for (; output + 32 <= outputs; output += 32) {
+      multiply_strips<Rows, 2>(matrix, next, output, depth, x, emit);
+    }
+  }
+  for (; output < outputs; output += 16)
+    multiply_strips<Rows, 1>(matrix, next, output, depth, x, emit);
+}
+
+}  // namespace foveal::FOVEAL_TARGET

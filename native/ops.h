@@ -1,0 +1,48 @@
+// The index's operations, scheduled across threads. Callers have checked all shapes.
+#pragma once
+
+#include <cstdint>
+
+#include "layout.h"
+
+namespace foveal {
+
+// Earlier positions are attended densely, which is faster there.
+constexpr int64_t kDenseBefore = 4 * kBlock;
+
+// Floats laid out as [batch, heads, tokens, dim], with the last axis contiguous.
+struct Tensor {
+  float* data;
+  int64_t heads, tokens;
+  int64_t batch_stride, head_stride, token_stride;
+
+  float* row(int64_t batch, int64_t head, int64_t token) const {
+    return data + batch * batch_stride + head * head_stride + token * token_stride;
+  }
+};
+
+// The keys that a query can see.
+struct Keys {
+  const Index& index;
+  int64_t length;
+  const bool* mask;  // [batch][length], or null for all.
+};
+
+// Pairs of a query head at a position and a key.
+struct Counts {
+  int64_t exact, visible;
+};
+
+// Stores keys and values after the first `length` tokens, and codes the blocks they finish.
+// Returns false if the storage type overflowed; the first `length` tokens are then unchanged.
+bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor& values);
+
+// Causal attention, with the last query at the last key. `exact` is null, or zeroed
+// [batch][query heads][queries][length] in which to mark the keys attended exactly.
+Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
+                 const Tensor& out, bool* exact);
+
+// Marks the keys with q.k >= min_score in `hits`, which is shaped and zeroed like `exact`.
+void search(const Keys& keys, const Tensor& query, double min_score, bool* hits);
+
+}  // namespace foveal

@@ -1,0 +1,61 @@
+// The primitives of simd.h for AVX2, with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+namespace foveal::FOVEAL_TARGET {
+
+FOVEAL_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+FOVEAL_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+FOVEAL_INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
+FOVEAL_INLINE I round_to_int(F a) { return I(_mm256_cvtps_epi32(a)); }
+FOVEAL_INLINE unsigned lane_bits(I mask) { return _mm256_movemask_ps(F(mask)); }
+
+FOVEAL_INLINE F load(const Float16* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+
+FOVEAL_INLINE F load(const BFloat16* p) {
+  return F(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(p)), 16));
+}
+
+FOVEAL_INLINE F load(const uint8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))));
+}
+
+FOVEAL_INLINE void store(Float16* p, F a) {
+  write(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FOVEAL_INLINE void store_int8(int8_t* p, I a, I b) {
+  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xD8);
+  write(p, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+template <class Join>
+FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+  const F ab = join(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  const F cd = join(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+  const F all = join(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE));
+  return join(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
+}
+
+FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
+
+FOVEAL_INLINE float largest(F a) {
+  __m128 m = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+  m = _mm_max_ps(m, _mm_movehl_ps(m, m));
+  return _mm_max_ss(m, _mm_movehdup_ps(m))[0];
+}
+
+struct NibbleSums {
+  __m256i pairs = _mm256_setzero_si256();
+
+  FOVEAL_INLINE void add(I nibbles, I bytes) {
+    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes)));
+    // Keeps GCC from regrouping the additions, which would spill every product to the stack.
+    asm("" : "+x"(pairs));
+  }
+
+  FOVEAL_INLINE I total() const { return I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+};
+
+}  // namespace foveal::FOVEAL_TARGET

@@ -1,0 +1,95 @@
+// The primitives of simd.h in plain vector extensions, for any CPU.
+#pragma once
+
+namespace foveal::FOVEAL_TARGET {
+
+FOVEAL_INLINE F fma(F a, F b, F c) { return a * b + c; }
+
+FOVEAL_INLINE F max(F a, F b) {
+  for (int i = 0; i < kLanes; ++i) a[i] = a[i] > b[i] ? a[i] : b[i];
+  return a;
+}
+
+FOVEAL_INLINE F min(F a, F b) { return -max(-a, -b); }
+
+FOVEAL_INLINE I round_to_int(F a) {
+  const F shift = F{} + 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  return I(U(a + shift) - U(shift));
+}
+
+FOVEAL_INLINE unsigned lane_bits(I mask) {
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= (mask[i] & 1u) << i;
+  return bits;
+}
+
+FOVEAL_INLINE F load(const BFloat16* p) {
+  return F(__builtin_convertvector(read<Halves>(p), U) << 16);
+}
+
+FOVEAL_INLINE F load(const Float16* p) {
+  const U bits = __builtin_convertvector(read<Halves>(p), U);
+  const U magnitude = bits & 0x7FFF;
+  const F rebiased = F(magnitude << 13) * 0x1p112f;  // Also normalises the subnormals.
+  const U not_finite = U(I(0x7BFF - magnitude) >> 31) & 0x7F800000;
+  return F(U(rebiased) | not_finite | (bits ^ magnitude) << 16);
+}
+
+FOVEAL_INLINE F load(const uint8_t* p) {
+  F a;
+  for (int i = 0; i < kLanes; ++i) a[i] = p[i];
+  return a;
+}
+
+FOVEAL_INLINE void store(Float16* p, F a) {
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t bits = U(a)[i], magnitude = bits & 0x7FFFFFFF;
+    const float size = __builtin_fabsf(a[i]);
+    uint32_t half;
+    if (size < 0x1p-14f) {
+      half = uint32_t(__builtin_rintf(size * 0x1p24f));
+    } else if (size < 65520.f) {
+      half = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    } else {
+      half = size == size ? 0x7C00 : 0x7E00;
+    }
+    p[i].bits = uint16_t(half | (bits ^ magnitude) >> 16);
+  }
+}
+
+FOVEAL_INLINE void store_int8(int8_t* p, I a, I b) {
+  for (int i = 0; i < kLanes; ++i) p[i] = int8_t(a[i]), p[kLanes + i] = int8_t(b[i]);
+}
+
+template <class Join>
+FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+  const auto lane = [&](int i) FOVEAL_LAMBDA { return F4{a[i], b[i], c[i], d[i]}; };
+  return join(join(join(lane(0), lane(2)), join(lane(1), lane(3))),
+              join(join(lane(4), lane(6)), join(lane(5), lane(7))));
+}
+
+FOVEAL_INLINE F4 sqrt(F4 a) {
+  for (int i = 0; i < 4; ++i) a[i] = __builtin_sqrtf(a[i]);
+  return a;
+}
+
+FOVEAL_INLINE float largest(F a) {
+  float top = a[0];
+  for (int i = 1; i < kLanes; ++i) top = top > a[i] ? top : a[i];
+  return top;
+}
+
+struct NibbleSums {
+  using Words = int16_t __attribute__((vector_size(32)));
+  using UnsignedWords = uint16_t __attribute__((vector_size(32)));
+  Words pairs = {};
+
+  FOVEAL_INLINE void add(I nibbles, I bytes) {
+    const Words even = Words(UnsignedWords(bytes) << 8) >> 8, odd = Words(bytes) >> 8;
+    pairs += (Words(nibbles) & 0xFF) * even + (Words(nibbles) >> 8) * odd;
+  }
+
+  FOVEAL_INLINE I total() const { return (I(U(pairs) << 16) >> 16) + (I(pairs) >> 16); }
+};
+
+}  // namespace foveal::FOVEAL_TARGET

@@ -1,0 +1,174 @@
+// Vectors of eight lanes. Kernels are written once over this header and compiled for each
+// instruction set, each in the namespace FOVEAL_TARGET. They use no standard-library templates,
+// whose instances the linker would share between instruction sets.
+//
+// A target's header supplies:
+//   fma, max, min      max and min give their second argument if either is NaN
+//   round_to_int       to nearest, for magnitudes below 2^22
+//   lane_bits          a comparison's result as one bit a lane
+//   load, store        of the narrow types
+//   store_int8         sixteen lanes that fit in int8
+//   reduce4, largest   reductions across lanes: of four vectors at once, and of one
+//   sqrt               of four lanes
+//   NibbleSums         per lane, sums of four nibbles times four int8; the first two and the last
+//                      two may be summed apart in 16 bits
+#pragma once
+
+#include <cstdint>
+
+#include "kernels.h"
+
+#define FOVEAL_INLINE inline __attribute__((always_inline))
+#define FOVEAL_LAMBDA __attribute__((always_inline))
+#define FOVEAL_UNROLL _Pragma("GCC unroll 16")
+
+namespace foveal::FOVEAL_TARGET {
+
+using F = float __attribute__((vector_size(32)));
+using I = int32_t __attribute__((vector_size(32)));
+using U = uint32_t __attribute__((vector_size(32)));
+using F4 = float __attribute__((vector_size(16)));
+using Halves = uint16_t __attribute__((vector_size(16)));
+
+struct Float16 {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+FOVEAL_INLINE T read(const void* p) {
+  T value;
+  __builtin_memcpy(&value, p, sizeof value);
+  return value;
+}
+
+template <class T>
+FOVEAL_INLINE void write(void* p, T value) {
+  __builtin_memcpy(p, &value, sizeof value);
+}
+
+}  // namespace foveal::FOVEAL_TARGET
+
+#ifdef FOVEAL_SIMD_AVX2
+#include "simd/avx2.h"
+#else
+#include "simd/portable.h"
+#endif
+
+namespace foveal::FOVEAL_TARGET {
+
+// Unaligned, and typed so that the compiler knows a store changes only floats.
+using UnalignedF = float __attribute__((vector_size(32), aligned(4)));
+
+FOVEAL_INLINE F load(const float* p) { return *reinterpret_cast<const UnalignedF*>(p); }
+FOVEAL_INLINE void store(float* p, F a) { *reinterpret_cast<UnalignedF*>(p) = a; }
+
+FOVEAL_INLINE F splat(float x) { return x - F{}; }
+FOVEAL_INLINE F abs(F a) { return F(I(a) & 0x7FFFFFFF); }
+FOVEAL_INLINE F to_float(I a) { return __builtin_convertvector(a, F); }
+FOVEAL_INLINE F choose(I mask, F yes, F no) { return F((mask & I(yes)) | (~mask & I(no))); }
+
+// Lane i of the result reduces vector i, for up to four.
+template <int N, class Join>
+FOVEAL_INLINE F4 reduce_each(const F (&v)[N], Join join) {
+  return reduce4(v[0], v[1 % N], v[2 % N], v[3 % N], join);
+}
+
+template <int N>
+FOVEAL_INLINE F4 sum_each(const F (&v)[N]) {
+  return reduce_each(v, [](auto a, auto b) FOVEAL_LAMBDA { return a + b; });
+}
+
+template <int N>
+FOVEAL_INLINE F4 largest_each(const F (&v)[N]) {
+  return reduce_each(v, [](auto a, auto b) FOVEAL_LAMBDA { return a > b ? a : b; });
+}
+
+FOVEAL_INLINE float sum(F a) { return sum_each<1>({a})[0]; }
+
+FOVEAL_INLINE void store(BFloat16* p, F a) {
+  const U nearest = U(a) + 0x7FFF + (U(a) >> 16 & 1);
+  const U kept = U(choose(a == a, F(nearest), splat(__builtin_nanf(""))));
+  write(p, __builtin_convertvector(kept >> 16, Halves));
+}
+
+template <class T>
+FOVEAL_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FOVEAL_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+FOVEAL_INLINE void prefetch(const void* p, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(p) + i);
+}
+
+// 2^x for x <= 0, to float precision. Far below zero it gives 0; NaN stays NaN.
+FOVEAL_INLINE F exp2(F x) {
+  const F clamped = max(splat(-127.f), x);
+  const I whole = round_to_int(clamped);
+  const F f = clamped - to_float(whole);
+  F series = splat(1.5403530e-4f);  // Taylor's, in ln(2) * f.
+  series = fma(series, f, splat(1.3333558e-3f));
+  series = fma(series, f, splat(9.6181291e-3f));
+  series = fma(series, f, splat(5.5504109e-2f));
+  series = fma(series, f, splat(2.4022651e-1f));
+  series = fma(series, f, splat(6.9314718e-1f));
+  series = fma(series, f, splat(1.f));
+  return series * F((U(whole) + 127) << 23);
+}
+
+FOVEAL_INLINE float exp2(float x) { return exp2(splat(x))[0]; }
+
+// rough_exp2 lies between 0.96 and this many times the truth.
+constexpr float kRoughExcess = 1.03f;
+
+// 2^x for x <= 0 in three instructions: a float's bits are nearly its logarithm (Schraudolph,
+// 1999). It serves estimated scores, whose own error is several times larger.
+FOVEAL_INLINE F rough_exp2(F x) {
+  const F bits = fma(x, splat(0x1p23f), splat((127.f - 0.0573f) * 0x1p23f));
+  return F(__builtin_convertvector(max(bits, F{}), I));
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(Count<n>, first) on near-equal groups of at most Most rows, so that a kernel can keep
+// a group's sums in registers.
+template <int Most, class Body>
+FOVEAL_INLINE void in_groups(int rows, Body body) {
+  static_assert(Most == 3 || Most == 4);
+  for (int first = 0, groups = (rows + Most - 1) / Most; groups > 0; --groups) {
+    const int size = (rows - first + groups - 1) / groups;
+    if (size == 1) {
+      body(Count<1>{}, first);
+    } else if (size == 2) {
+      body(Count<2>{}, first);
+    } else if (size == 3) {
+      body(Count<3>{}, first);
+    } else if constexpr (Most == 4) {
+      body(Count<4>{}, first);
+    }
+    first += size;
+  }
+}
+
+// Calls body with a value of the index's storage type.
+template <class Body>
+FOVEAL_INLINE auto with_storage(const Index& index, Body body) {
+  if (index.storage == Storage::kFloat16) return body(Float16{});
+  if (index.storage == Storage::kBFloat16) return body(BFloat16{});
+  return body(float{});
+}
+
+}  // namespace foveal::FOVEAL_TARGET

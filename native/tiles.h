@@ -1,0 +1,25 @@
+// Setting up a tile of queries, for attention and for search.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "ops.h"
+#include "workspace.h"
+
+namespace foveal {
+
+// The key mask as bits, [batch][blocks]. Keys past the end are not visible.
+std::vector<KeySet> visible_sets(const Keys& keys);
+
+// Gives a tile its buffers. It is sized to scan `blocks` blocks, which may be none.
+void allocate(Tile& tile, int64_t blocks, Carver& carver);
+
+// Copies the tile's queries, from token `first` of `query` on, multiplied by `scale`.
+void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale);
+
+// The row of a [batch][query heads][queries][length] audit that belongs to a tile's row.
+bool* audit_row(bool* audit, const Tile& tile, const Tensor& query, int64_t first, int row,
+                int64_t length);
+
+}  // namespace foveal

@@ -1,0 +1,35 @@
+"""Fast, faithful long-context attention for Hugging Face transformers on CPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foveal.hf.cache import Cache
+    from foveal.hf.model import disable, enable, status
+    from foveal.ops.attend import attention
+    from foveal.ops.index import KVIndex
+
+__all__ = ["Cache", "KVIndex", "attention", "disable", "enable", "status"]
+
+# Imported on first use: `foveal --help` needs no torch, and the tensor API no transformers.
+_HOMES = {
+    "Cache": "foveal.hf.cache",
+    "KVIndex": "foveal.ops.index",
+    "attention": "foveal.ops.attend",
+    "disable": "foveal.hf.model",
+    "enable": "foveal.hf.model",
+    "status": "foveal.hf.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("foveal")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

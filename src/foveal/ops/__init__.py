@@ -1,0 +1,1 @@
+"""The KV index and attention over it, on plain tensors."""

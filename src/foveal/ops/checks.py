@@ -1,0 +1,69 @@
+"""Checks on users' arguments. The kernels trust whatever passes them."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from foveal.errors import FovealError
+from foveal.ops.storage import DTYPES, Shape
+
+
+def check_tensor(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.ndim != 4:
+        raise FovealError(
+            f"{name} must be [batch, heads, tokens, head_dim], not {list(tensor.shape)}"
+        )
+    if tensor.dtype not in DTYPES:
+        raise FovealError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
+    if not tensor.is_cpu:
+        raise FovealError(f"{name} must be on the CPU, not {tensor.device}")
+
+
+def check_query(query: Tensor, shape: Shape) -> None:
+    check_tensor("query", query)
+    batch, heads, _, head_dim = query.shape
+    if (batch, head_dim) != (shape.batch, shape.head_dim):
+        raise FovealError(
+            f"query has batch {batch} and head_dim {head_dim}, "
+            f"but the index has {shape.batch} and {shape.head_dim}"
+        )
+    if heads == 0 or heads % shape.kv_heads:
+        raise FovealError(
+            f"query has {heads} heads, which is not a multiple of the index's {shape.kv_heads}"
+        )
+
+
+def checked_mask(key_mask: Tensor | None, batch: int, length: int) -> Tensor | None:
+    """Returns the mask, contiguous."""
+    if key_mask is None:
+        return None
+    if not isinstance(key_mask, Tensor):
+        raise TypeError(f"key_mask must be a tensor, not {type(key_mask).__name__}")
+    if key_mask.dtype != torch.bool or key_mask.shape != (batch, length) or not key_mask.is_cpu:
+        raise FovealError(
+            f"key_mask must be bool [{batch}, {length}] on the CPU, True where a key is visible; "
+            f"got {key_mask.dtype} {list(key_mask.shape)} on {key_mask.device}"
+        )
+    return key_mask.contiguous()
+
+
+def check_threshold(threshold: float) -> None:
+    if not isinstance(threshold, (float, Real)) or not 0 <= threshold <= 1:
+        raise FovealError(f"threshold is a softmax weight from 0 to 1, not {threshold!r}")
+
+
+def check_scale(scale: float) -> None:
+    if not math.isfinite(scale):
+        raise FovealError(f"scale must be finite, not {scale!r}")
+
+
+def check_cache_dtype(cache_dtype: torch.dtype | None) -> None:
+    if cache_dtype is not None and cache_dtype not in DTYPES:
+        raise FovealError(
+            f"cache_dtype must be torch.float16, torch.bfloat16 or torch.float32, "
+            f"not {cache_dtype!r}"
+        )

@@ -1,0 +1,188 @@
+"""The KV index: exact keys and values, with 4-bit codes for each finished block."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.errors import FovealError
+from foveal.ops.checks import check_cache_dtype, check_query, check_tensor, checked_mask
+from foveal.ops.native import address, as_rows, lib, view
+from foveal.ops.storage import BLOCK, Shape, Storage, blocks_for
+
+
+class KVIndex:
+    """Keys and values, [batch, kv_heads, tokens, head_dim], ready for `attention` and `search`.
+
+    The exact copy is bfloat16 for bfloat16 input and float16 otherwise, unless `cache_dtype` names
+    a type. If a number does not fit, the copy widens to float32; nothing is clamped.
+
+    Any number of threads may read an index at once, but none while another changes it.
+    """
+
+    def __init__(
+        self, keys: Tensor, values: Tensor, *, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        check_tensor("keys", keys)
+        check_tensor("values", values)
+        check_cache_dtype(cache_dtype)
+        batch, kv_heads, tokens, head_dim = keys.shape
+        if min(batch, kv_heads, head_dim) < 1 or head_dim > lib.MAX_WIDTH:
+            raise FovealError(
+                f"keys need at least one row and one head, and a head_dim from 1 to "
+                f"{lib.MAX_WIDTH}; got {list(keys.shape)}"
+            )
+        brain = keys.dtype == values.dtype == torch.bfloat16
+        dtype = cache_dtype or (torch.bfloat16 if brain else torch.float16)
+        self._storage = Storage(Shape(batch, kv_heads, head_dim), dtype, 2 * blocks_for(tokens + 1))
+        self._length = 0
+        # [finished blocks, batch] labels, equal where `select` left rows holding the same block.
+        self._lineage = torch.empty(0, batch, dtype=torch.long, device="cpu")
+        # Keys and values with their autograd history, once any that came in had one.
+        self._graph: tuple[Tensor, Tensor] | None = None
+        self.append(keys, values)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        shape = self._storage.shape
+        return (
+            f"KVIndex(batch={shape.batch}, kv_heads={shape.kv_heads}, tokens={len(self)}, "
+            f"head_dim={shape.head_dim}, cache_dtype={self.cache_dtype})"
+        )
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """The type of the exact copy."""
+        return self._storage.dtype
+
+    @property
+    def keys(self) -> Tensor:
+        """A copy of the stored keys, [batch, kv_heads, tokens, head_dim]."""
+        return self._storage.gather(self._length, 0)
+
+    @property
+    def values(self) -> Tensor:
+        """A copy of the stored values, [batch, kv_heads, tokens, head_dim]."""
+        return self._storage.gather(self._length, 1)
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        """Adds tokens, [batch, kv_heads, tokens, head_dim], in amortised constant time each."""
+        self._check_pair(keys, values)
+        graph = self._graph
+        if graph or (torch.is_grad_enabled() and (keys.requires_grad or values.requires_grad)):
+            before = self._tensors(keys.dtype)
+            graph = torch.cat([before[0], keys], 2), torch.cat([before[1], values], 2)
+        length = self._length + keys.shape[2]
+        self._reserve(length)
+        keys, values = as_rows(keys), as_rows(values)
+        while not lib.append(self._storage.handle, self._length, view(keys), view(values)):
+            self._widen()
+        self._length = length
+        self._graph = graph if torch.is_grad_enabled() else None
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        length = operator.index(length)
+        if not 0 <= length <= self._length:
+            raise FovealError(f"cannot truncate an index of {self._length} tokens to {length}")
+        self._length = length
+        self._lineage = self._lineage[: length // BLOCK]
+        self._map_graph(lambda tensor: tensor[:, :, :length])
+
+    def select(self, rows: Tensor | Sequence[int]) -> None:
+        """Makes the batch these rows, in order. They may repeat, as beams do."""
+        old = self._storage
+        chosen = self._checked_rows(rows)
+        batch, finished = old.shape.batch, self._length // BLOCK
+        identity = torch.arange(batch, device="cpu")
+        fresh = identity.expand(finished - len(self._lineage), batch)
+        lineage = torch.cat([self._lineage, fresh])
+        self._lineage = lineage[:, chosen]
+        if len(chosen) == batch:
+            # Beams share most of their past, so only the blocks that differ are copied.
+            differs = torch.cat([self._lineage != lineage, (chosen != identity)[None]])
+            block, row = differs[: blocks_for(self._length)].nonzero(as_tuple=True)
+            old.rows[block, row] = old.rows[block, chosen[row]]
+            old.codes[block, row] = old.codes[block, chosen[row]]
+        else:
+            used = blocks_for(self._length)
+            self._storage = Storage(replace(old.shape, batch=len(chosen)), old.dtype, old.blocks)
+            torch.index_select(old.rows[:used], 1, chosen, out=self._storage.rows[:used])
+            torch.index_select(old.codes[:used], 1, chosen, out=self._storage.codes[:used])
+        self._map_graph(lambda tensor: tensor[chosen])
+
+    def search(self, query: Tensor, min_score: float, *, key_mask: Tensor | None = None) -> Tensor:
+        """Finds every key with q·k ≥ `min_score`, and no other. It is unscaled and not causal.
+
+        query: [batch, query heads, queries, head_dim]
+        key_mask: bool [batch, keys], True where a key is visible
+        Returns bool [batch, query heads, queries, keys].
+        """
+        storage, length = self._storage, self._length
+        check_query(query, storage.shape)
+        key_mask = checked_mask(key_mask, storage.shape.batch, length)
+        if math.isnan(min_score):
+            raise FovealError("min_score must be a number, not NaN")
+        hits = torch.zeros(*query.shape[:3], length, dtype=torch.bool, device="cpu")
+        rows = as_rows(query)
+        lib.search(
+            storage.handle, length, address(key_mask), view(rows), float(min_score), address(hits)
+        )
+        return hits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The kernels hold addresses, so copies are rebuilt; equal rows give equal codes.
+        return _rebuild, (self.keys, self.values)
+
+    def _tensors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """All keys and values for PyTorch's own attention, with any history they have."""
+        keys, values = self._graph or (self.keys, self.values)
+        return keys.to(dtype), values.to(dtype)
+
+    def _reserve(self, length: int) -> None:
+        if length > self._storage.blocks * BLOCK:
+            self._storage = self._storage.copy(
+                self._length, blocks=2 * blocks_for(length), dtype=self.cache_dtype
+            )
+
+    def _widen(self) -> None:
+        storage = self._storage
+        self._storage = storage.copy(self._length, blocks=storage.blocks, dtype=torch.float32)
+
+    def _map_graph(self, change: Callable[[Tensor], Tensor]) -> None:
+        if self._graph:
+            self._graph = change(self._graph[0]), change(self._graph[1])
+
+    def _check_pair(self, keys: Tensor, values: Tensor) -> None:
+        check_tensor("keys", keys)
+        check_tensor("values", values)
+        if keys.shape != values.shape:
+            raise FovealError(
+                f"keys {list(keys.shape)} and values {list(values.shape)} must have one shape"
+            )
+        shape = self._storage.shape
+        if keys.shape != (shape.batch, shape.kv_heads, keys.shape[2], shape.head_dim):
+            raise FovealError(
+                f"the index takes [{shape.batch}, {shape.kv_heads}, tokens, {shape.head_dim}], "
+                f"not {list(keys.shape)}"
+            )
+
+    def _checked_rows(self, rows: Tensor | Sequence[int]) -> Tensor:
+        batch = self._storage.shape.batch
+        chosen = torch.as_tensor(rows, device="cpu")
+        whole = not chosen.is_floating_point() and chosen.dtype != torch.bool
+        if chosen.ndim != 1 or len(chosen) == 0 or not whole:
+            raise FovealError(f"rows must be a non-empty list of row numbers, not {rows!r}")
+        if chosen.min() < 0 or chosen.max() >= batch:
+            raise FovealError(f"rows must lie from 0 to {batch - 1}, not {chosen.tolist()}")
+        return chosen.long()
+
+
+def _rebuild(keys: Tensor, values: Tensor) -> KVIndex:
+    return KVIndex(keys, values, cache_dtype=keys.dtype)
