@@ -1,0 +1,108 @@
+"""The attention function that an enabled model calls in every layer."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from foveal.errors import FovealError
+from foveal.hf.cache import IndexLayer
+from foveal.hf.masks import is_implicit
+from foveal.hf.state import LAYER_KEY, STATE_KEY, State
+from foveal.ops.attend import attend
+from foveal.ops.exact import causal_mask
+from foveal.ops.index import KVIndex
+from foveal.ops.storage import DTYPES
+
+Result = tuple[Tensor, Tensor | None]
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> Result:
+    """Takes [batch, heads, tokens, head_dim] and returns [batch, queries, heads, head_dim]."""
+    state: State | None = kwargs.pop(STATE_KEY, None)
+    layer: IndexLayer | None = kwargs.pop(LAYER_KEY, None)
+    index = None if layer is None else layer.index
+    if state is not None and state.serves(getattr(module, "layer_idx", None)):
+        obstacle = _obstacle(query, key, value, attention_mask, index, kwargs)
+        if obstacle is None:
+            if index is None:
+                index = KVIndex(key, value, cache_dtype=state.cache_dtype)
+            scale = kwargs.get("scaling")
+            out, _ = attend(query, index, state.threshold, scale, attention_mask, tally=state.tally)
+            return out.transpose(1, 2).contiguous(), None
+        if not module.training:  # In training, exact attention is no surprise.
+            warnings.warn(f"Foveal is using exact attention: {obstacle}", stacklevel=1)
+    if index is not None:
+        key, value = index._tensors(query.dtype)
+    eager = state is not None and state.previous == "eager"
+    return exact_forward(module, query, key, value, attention_mask, eager, kwargs)
+
+
+def _obstacle(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    index: KVIndex | None,
+    kwargs: dict[str, Any],
+) -> str | None:
+    """Why this call cannot use the index, though the layer can."""
+    if not query.is_cpu or query.dtype not in DTYPES:
+        return f"the model computes in {query.dtype} on {query.device}"
+    if query.requires_grad or key.requires_grad or value.requires_grad:
+        return "the call needs gradients; use torch.no_grad() if it does not"
+    if index is None and key.shape[2] != query.shape[2]:
+        return "this kind of cache has no index; use the default one or foveal.Cache"
+    if not is_implicit(mask) or kwargs.get("is_causal") is False:
+        return "the mask is more than causality and padding"
+    if kwargs.get("dropout"):
+        return "attention dropout is on"
+    if kwargs.get("output_attentions"):
+        return "attention weights were asked for"
+    return None
+
+
+def is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    causal = kwargs.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if causal is None else causal)
+
+
+def exact_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    eager: bool,
+    kwargs: dict[str, Any],
+) -> Result:
+    """Runs transformers' SDPA, or the model's own eager attention where SDPA would lose a rule."""
+    eager = eager or bool(kwargs.get("output_attentions"))
+    eager = eager or any(kwargs.get(rule) is not None for rule in ("softcap", "s_aux"))
+    queries, keys = query.shape[2], key.shape[2]
+    if mask is None:
+        sdpa_knows = not eager and queries in (1, keys)
+        if is_causal(module, kwargs) and not sdpa_knows:
+            mask = causal_mask(range(keys - queries, keys), None, query.device)
+    elif is_implicit(mask):
+        mask = causal_mask(range(keys - queries, keys), mask, query.device)
+    if not eager:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
+    for cls in type(module).__mro__:
+        if forward := getattr(sys.modules[cls.__module__], "eager_attention_forward", None):
+            result: Result = forward(module, query, key, value, mask, **kwargs)
+            return result
+    raise FovealError(f"{type(module).__name__} has no eager attention to fall back on")

@@ -1,0 +1,44 @@
+"""Attention masks. Plain causality is left implicit, so no [queries, keys] matrix is built."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+
+
+def build_mask(
+    *,
+    q_length: int,
+    kv_length: int,
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    allow_is_causal_skip: bool = True,
+    **kwargs: Any,
+) -> Tensor | None:
+    """For transformers' mask registry.
+
+    Where the last query meets the last key under plain causality, returns the padding, bool
+    [batch, keys], or None without any. Otherwise returns bool [batch, 1, queries, keys].
+    """
+    aligned = kv_offset == 0 and q_offset + q_length == kv_length
+    if mask_function is causal_mask_function and allow_is_causal_skip and aligned:
+        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        return None if padding is None or padding.all() else padding[:, :kv_length].contiguous()
+    mask: Tensor | None = sdpa_mask(
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        allow_is_causal_skip=False,
+        **{**kwargs, "allow_is_bidirectional_skip": False},
+    )
+    return mask
+
+
+def is_implicit(mask: Tensor | None) -> bool:
+    return mask is None or mask.ndim == 2

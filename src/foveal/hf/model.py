@@ -1,0 +1,112 @@
+"""Switching a loaded model to the index and back."""
+
+import warnings
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
+
+from foveal.hf.attention import attention_forward
+from foveal.hf.cache import Cache, IndexLayer, adopt
+from foveal.hf.masks import build_mask
+from foveal.hf.report import LayerStatus, Status
+from foveal.hf.state import NAME, STATE_KEY, State, decoder_of, state_of
+from foveal.hf.survey import survey
+from foveal.ops.attend import DEFAULT_THRESHOLD
+from foveal.ops.checks import check_cache_dtype, check_threshold
+from foveal.ops.native import lib
+
+Model = TypeVar("Model", bound=nn.Module)
+
+AttentionInterface.register(NAME, attention_forward)
+AttentionMaskInterface.register(NAME, build_mask)
+
+
+def enable(
+    model: Model, *, threshold: float = DEFAULT_THRESHOLD, cache_dtype: torch.dtype | None = None
+) -> Model:
+    """Makes a causal LM attend through the index, in `generate`, `pipeline` and direct calls.
+
+    Each key whose softmax weight is at least `threshold` is attended exactly; 0 is dense
+    attention. Layers that the index cannot serve stay exact, and `status` says why. Calling it
+    again replaces the settings. Returns the model.
+    """
+    check_threshold(threshold)
+    check_cache_dtype(cache_dtype)
+    decoder = decoder_of(disable(model))
+    previous = decoder.config._attn_implementation
+    if previous == NAME:  # Another model that shares this configuration is enabled.
+        previous = "sdpa" if decoder._supports_sdpa else "eager"
+    state = State(float(threshold), cache_dtype, previous, survey(decoder))
+    vars(decoder)[STATE_KEY] = state
+    if None in state.reasons:
+        decoder.set_attn_implementation(NAME)
+        state.hook = decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
+    else:
+        reasons = "; ".join(dict.fromkeys(filter(None, state.reasons)))
+        warnings.warn(f"Foveal can serve no layer of this model: {reasons}", stacklevel=2)
+    return model
+
+
+def disable(model: Model) -> Model:
+    """Gives a model its own attention back. Its caches stay usable. Returns the model."""
+    decoder = decoder_of(model)
+    state: State | None = vars(decoder).pop(STATE_KEY, None)
+    if state is not None and state.hook is not None:
+        state.hook.remove()
+        if decoder.config._attn_implementation == NAME:
+            decoder.set_attn_implementation(state.previous)
+    return model
+
+
+def status(model: nn.Module) -> Status:
+    """Each layer's path, and the reason for any that is exact. Print it for a summary."""
+    decoder = decoder_of(model)
+    state = state_of(decoder)
+    if state is None:
+        return Status(False, None, lib.kernel(), (), None)
+    lapse = _lapse(decoder)
+    reasons = [reason or lapse for reason in state.reasons]
+    layers = (LayerStatus(i, "exact" if why else "index", why) for i, why in enumerate(reasons))
+    tally = state.tally
+    share = tally.exact / tally.visible if tally.visible else None
+    return Status(True, state.threshold, lib.kernel(), tuple(layers), share)
+
+
+def _lapse(decoder: PreTrainedModel) -> str | None:
+    """What has happened since `enable` to keep every layer from the index."""
+    if decoder.config._attn_implementation != NAME:
+        return f"attention was switched to {decoder.config._attn_implementation}"
+    if decoder.device.type != "cpu":
+        return f"the model was moved to {decoder.device}"
+    return None
+
+
+def _before_forward(
+    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Puts index layers in the call's cache, and sends the settings down with its keywords."""
+    state = state_of(decoder)
+    if state is None or _lapse(decoder):
+        return None
+    kwargs = {**kwargs, STATE_KEY: state}
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.Cache)), None)
+    if cache is None:
+        use_cache = kwargs.get("use_cache")
+        if getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache:
+            kwargs.pop("past_key_values", None)
+            kwargs["cache"] = Cache(decoder)
+    elif isinstance(cache, DynamicCache) and not cache.offloading:
+        adopt(cache, state, state.cache_dtype)
+        inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        _expand(cache, next((len(x) for x in inputs if x is not None), 0))
+    return args, kwargs
+
+
+def _expand(cache: DynamicCache, batch: int) -> None:
+    """`generate` repeats its inputs for beams and samples, but not a cache that it was given."""
+    rows = next((layer.rows for layer in cache.layers if isinstance(layer, IndexLayer)), 0)
+    if 0 < rows < batch and batch % rows == 0:
+        cache.batch_repeat_interleave(batch // rows)

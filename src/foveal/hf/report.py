@@ -1,0 +1,36 @@
+"""What `foveal.status` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class LayerStatus:
+    layer: int
+    path: Literal["index", "exact"]
+    reason: str | None  # Why the path is exact.
+
+
+@dataclass(frozen=True)
+class Status:
+    enabled: bool
+    threshold: float | None
+    kernel: str
+    layers: tuple[LayerStatus, ...]
+    # Of the keys that the index's layers have seen since `enable`; None before the first call.
+    exact_fraction: float | None
+
+    def __str__(self) -> str:
+        if not self.enabled:
+            return "Foveal is not enabled on this model."
+        groups: dict[str, list[str]] = {}
+        for layer in self.layers:
+            path = f"{layer.path} ({layer.reason})" if layer.reason else layer.path
+            groups.setdefault(path, []).append(str(layer.layer))
+        lines = [f"Foveal at threshold {self.threshold:g}, {self.kernel} kernel"]
+        for path, numbers in groups.items():
+            which = "all layers" if len(groups) == 1 else f"layers {', '.join(numbers)}"
+            lines.append(f"  {which}: {path}")
+        if self.exact_fraction is not None:
+            lines.append(f"  {self.exact_fraction:.1%} of keys attended exactly")
+        return "\n".join(lines)

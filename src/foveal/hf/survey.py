@@ -1,0 +1,121 @@
+"""Finds the layers that the index can serve, by watching two tokens pass through the model.
+
+A configuration cannot tell: some models keep their window only in the mask, and some change or
+share their keys between the cache and attention.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixin
+
+from foveal.hf.attention import Result, is_causal
+from foveal.hf.masks import build_mask
+from foveal.ops.native import lib
+from foveal.ops.storage import DTYPES
+
+_NAME = "foveal_survey"
+_RULES = {"sliding_window": "sliding window", "softcap": "soft cap", "s_aux": "attention sinks"}
+_UNDERSTOOD = {"dropout", "scaling", "position_ids"}
+
+
+@dataclass
+class _Call:
+    module: nn.Module
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    kwargs: dict[str, Any]
+
+
+class _WatchedLayer(DynamicLayer):
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any) -> Any:
+        if (call := options.get("kwargs")) is not None:
+            call["foveal_watched"] = self
+        return super().update(key_states, value_states)
+
+
+def _record(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> Result:
+    kwargs.pop("foveal_calls", []).append(_Call(module, key, value, attention_mask, kwargs))
+    batch, heads, queries, _ = query.shape
+    return query.new_zeros(batch, queries, heads, value.shape[-1]), None
+
+
+AttentionInterface.register(_NAME, _record)
+AttentionMaskInterface.register(_NAME, build_mask)
+
+
+@contextmanager
+def _surveying(decoder: PreTrainedModel) -> Iterator[None]:
+    previous = decoder.config._attn_implementation
+    training = [module for module in decoder.modules() if module.training]
+    try:
+        decoder.eval().set_attn_implementation(_NAME)
+        with torch.no_grad():
+            yield
+    finally:
+        decoder.set_attn_implementation(previous)
+        for module in training:
+            module.training = True
+
+
+def survey(decoder: PreTrainedModel) -> list[str | None]:
+    """For each layer, None if the index can serve it, or else the reason."""
+    count = getattr(decoder.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    if decoder.device.type != "cpu" or decoder.dtype not in DTYPES:
+        return [f"the model computes in {decoder.dtype} on {decoder.device}"] * count
+    if not decoder._can_set_attn_implementation():
+        return ["the model does not use transformers' attention interface"] * count
+    calls: list[_Call] = []
+    with _surveying(decoder):
+        try:
+            cache = DynamicCache(config=decoder.config)
+            cache.layers = [_WatchedLayer() if type(x) is DynamicLayer else x for x in cache.layers]
+            tokens = torch.zeros(1, 2, dtype=torch.long)
+            decoder(input_ids=tokens, cache=cache, use_cache=True, foveal_calls=calls)
+        except Exception as error:  # Whatever it was, the model's own attention is safe.
+            return [f"the model failed under a custom attention function: {error!r}"] * count
+    return [_reason(number, layer, calls) for number, layer in enumerate(cache.layers)]
+
+
+def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
+    if isinstance(layer, LinearAttentionCacheLayerMixin):
+        return "linear attention"
+    own = [call for call in calls if getattr(call.module, "layer_idx", None) == number]
+    if len(own) != 1:
+        return f"the layer makes {len(own)} calls that Foveal can see to the attention interface"
+    call = own[0]
+    if not is_causal(call.module, call.kwargs):
+        return "attention is not causal"
+    rules = [
+        _RULES.get(name, f"the attention option {name}")
+        for name, option in call.kwargs.items()
+        if name not in _UNDERSTOOD and (isinstance(option, Tensor) or type(option) in (int, float))
+    ]
+    if rules:
+        return ", ".join(rules)
+    if getattr(layer, "is_sliding", False):
+        return "sliding window"
+    if call.mask is not None:
+        return "the mask is more than causality and padding"
+    if not isinstance(layer, _WatchedLayer) or call.kwargs.get("foveal_watched") is not layer:
+        return "the layer does not hand its cache to attention"
+    if call.key is not layer.keys or call.value is not layer.values:
+        return "the layer changes its keys or values after caching them"
+    if sum(other.key is layer.keys for other in calls) > 1:
+        return "other layers share this layer's keys"
+    if call.key.shape != call.value.shape or call.key.shape[-1] > lib.MAX_WIDTH:
+        return f"keys of size {call.key.shape[-1]} with values of size {call.value.shape[-1]}"
+    return None
