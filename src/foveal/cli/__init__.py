@@ -1,0 +1,50 @@
+"""The command line. Commands import torch only once they run, so that `--help` is quick."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import foveal
+from foveal.cli.ask import ask
+from foveal.cli.console import note
+from foveal.errors import FovealError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(ask)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Read long documents with Hugging Face models, fast, on a CPU."""
+    if version:
+        print(f"foveal {foveal.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> int:
+    """Runs a command. A user's mistake gives one line and a non-zero exit."""
+    # The libraries' advice is for programmers. These are read when they are imported.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+    try:
+        return int(app(prog_name="foveal", standalone_mode=False) or 0)
+    except FovealError as error:
+        note(f"error: {error}")
+        return 1
+    except typer.TyperException as error:
+        note(f"error: {error.format_message()} (see --help)")
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,64 @@
+"""What commands write to the terminal besides their results."""
+
+import re
+import sys
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from foveal.engine.eta import PrefillClock
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_SECONDS = 30
+
+
+def printable(text: str) -> str:
+    """`text` without control characters, which a terminal would obey."""
+    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def note(message: str) -> None:
+    """Writes one line to stderr."""
+    print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+class ReadingProgress:
+    """A bar on a terminal, and an occasional line in a log."""
+
+    def __init__(self, total: int) -> None:
+        console = Console(stderr=True)
+        self._clock = PrefillClock(total)
+        self._start = self._logged = time.perf_counter()
+        self._bar = Progress(
+            TextColumn("Reading"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("tokens{task.description}"),
+            console=console,
+            transient=True,
+            auto_refresh=False,  # A refreshing thread would take a core from the kernels.
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> "ReadingProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def update(self, done: int) -> None:
+        now = time.perf_counter()
+        self._clock.record(done, now - self._start)
+        left = f", {timedelta(seconds=round(self._clock.remaining() or 0))} left"
+        self._bar.update(self._task, completed=done, description=left, refresh=True)
+        if done >= self._clock.total:
+            self.__exit__()  # The answer starts next, on the same terminal.
+        elif self._bar.disable and now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            note(f"Reading {done}/{self._clock.total} tokens{left}")

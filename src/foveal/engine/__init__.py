@@ -1,0 +1,1 @@
+"""From files and a question to an answer."""

@@ -1,0 +1,65 @@
+"""What importing costs, and what a fresh process chooses."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import foveal
+from foveal.cli import options
+from foveal.ops.attend import DEFAULT_THRESHOLD
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, foveal.cli; foveal.cli.main(); print('torch' in sys.modules)"
+    lines = python("-c", code, "ask", "--help").stdout.splitlines()
+    assert lines[0].startswith("Usage: foveal ask")
+    assert lines[-1] == "False"
+
+
+def test_the_command_line_repeats_the_default_threshold():
+    assert options.DEFAULT_THRESHOLD == DEFAULT_THRESHOLD
+
+
+def test_tensors_need_no_transformers_and_the_kernel_can_be_chosen():
+    code = (
+        "import sys, foveal; foveal.KVIndex, foveal.attention;"
+        "print('transformers' in sys.modules, foveal._native.kernel())"
+    )
+    assert python("-c", code, FOVEAL_KERNEL="portable").stdout.split() == ["False", "portable"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_kernels_run_on_pytorchs_threads():
+    code = """
+import os, pathlib, torch, foveal
+def ticks():
+    stats = pathlib.Path("/proc/self/task").glob("*/stat")
+    return {s.parent.name: int(s.read_text().rsplit(")")[-1].split()[11]) for s in stats}
+torch.set_num_threads(2)
+x = torch.randn(1, 1, 20000, 64).exp()
+before = ticks()
+foveal.attention(x[:, :, -2000:], foveal.KVIndex(x, x), threshold=0)
+after = ticks()
+print(after.keys() == before.keys(), sum(after[t] > before[t] for t in before))
+"""
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+    assert python("-c", code, **environment).stdout.split() == ["True", "2"]
+
+
+def test_public_names():
+    assert all(callable(getattr(foveal, name)) for name in foveal.__all__)
+    with pytest.raises(AttributeError, match="no attribute 'missing'"):
+        _ = foveal.missing
+
+
+def test_attention_example():
+    result = python(str(Path(__file__).parents[1] / "examples" / "attention.py"))
+    assert "heavy keys missed: 0 of" in result.stdout
