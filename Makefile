@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev]'
+
+.PHONY: install test demo lint format sanitize clean
+
+install: $(VENV)/.installed
+
+$(VENV)/.tools: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=23.1' torch scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+	$(EDITABLE) -Cbuild-dir=build/native $(BUILD_FLAGS)
+	touch $@
+
+test: install
+	$(BIN)/pytest
+
+demo: install
+	$(BIN)/python examples/python_reference.py | $(BIN)/foveal ask - --model $(DEMO_MODEL) \
+		--max-new-tokens 80 -q "What does the assert statement do?"
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: install
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(NATIVE)
+
+# The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux.
+sanitize: install
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps --upgrade . \
+		--target build/asan/site -Cbuild-dir=build/asan/native -Cinstall.strip=false \
+		-Ccmake.define.FOVEAL_SANITIZE=ON
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site tests/ops
+
+clean:
+	rm -rf $(VENV) build dist

@@ -1,0 +1,70 @@
+"""Real text, real keys and a timer, for the benchmarks."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from foveal.ops.native import lib
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
+
+
+def reference_text() -> str:
+    """Python's language reference, without its repeated paragraphs."""
+    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def capture(model: str, tokens: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each layer's scaled queries, keys and values in float16, as the plain model reads the text.
+
+    That takes minutes, so the result is kept under build/.
+    """
+    file = FOLDER / f"{Path(model).name}-{tokens}.pt"
+    if not file.exists():
+        layers = []
+
+        def record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> Any:
+            layers.append(tuple(x.half().contiguous() for x in (q * kwargs["scaling"], k, v)))
+            return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
+
+        AttentionInterface.register("record", record)
+        ids = AutoTokenizer.from_pretrained(model)(reference_text(), return_tensors="pt").input_ids
+        plain = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="record"
+        )
+        with torch.no_grad():
+            plain.base_model(ids[:, :tokens], use_cache=False)
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        torch.save(layers, file)
+    return torch.load(file)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def race(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each. They take turns, so that a slow moment falls on all alike."""
+    times = [{name: seconds(work) for name, work in rivals.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(row[name] for row in times[1:]) for name in rivals}
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    cpu = next(names, platform.processor())
+    return f"{cpu}, {torch.get_num_threads()} threads, {lib.kernel()}, torch {torch.__version__}"
