@@ -36,7 +36,7 @@ class _Call:
 class _WatchedLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any) -> Any:
         if (call := options.get("kwargs")) is not None:
-            call["foveal_watched"] = self
+            call["foveal_watched"] = id(self)
         return super().update(key_states, value_states)
 
 
@@ -110,7 +110,7 @@ def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
         return "sliding window"
     if call.mask is not None:
         return "the mask is more than causality and padding"
-    if not isinstance(layer, _WatchedLayer) or call.kwargs.get("foveal_watched") is not layer:
+    if call.kwargs.get("foveal_watched") != id(layer):
         return "the layer does not hand its cache to attention"
     if call.key is not layer.keys or call.value is not layer.values:
         return "the layer changes its keys or values after caching them"
