@@ -6,11 +6,12 @@ Decode is one query. Prefill is every query, and Foveal's time includes building
 import argparse
 
 import torch
-from common import GRANITE, capture, machine, race
+from common import GRANITE, capture, race
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import foveal
+from foveal.engine.bench import machine
 
 
 def compare(layers: list[tuple[Tensor, ...]], length: int) -> str:

@@ -1,11 +1,9 @@
-"""Real text, real keys and a timer, for the benchmarks."""
+"""Real keys and a timer, for the benchmarks."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -13,16 +11,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from foveal.ops.native import lib
+from foveal.engine.sample import reference_text
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
-
-
-def reference_text() -> str:
-    """Python's language reference, without its repeated paragraphs."""
-    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))
 
 
 def capture(model: str, tokens: int) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -60,11 +52,3 @@ def race(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, floa
     """Median seconds of each. They take turns, so that a slow moment falls on all alike."""
     times = [{name: seconds(work) for name, work in rivals.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(row[name] for row in times[1:]) for name in rivals}
-
-
-def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    cpu = next(names, platform.processor())
-    return f"{cpu}, {torch.get_num_threads()} threads, {lib.kernel()}, torch {torch.__version__}"

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from itertools import cycle
 
 import torch
-from common import GRANITE, capture, machine, race
+from common import GRANITE, capture, race
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import foveal
-from foveal.ops.storage import allocate, blocks_for
+from foveal.engine.bench import machine
+from foveal.ops.memory import allocate
+from foveal.ops.storage import blocks_for
 
 STEPS = 32
 

@@ -87,7 +87,7 @@ class Attention {
       task -= whole;
       attend_span(shared[task / spans], int(task % spans));
     });
-    return {exact_count_, visible_count_};
+    return {exact_count_, visible_count_, bytes_read_};
   }
 
  private:
@@ -119,7 +119,7 @@ class Attention {
     job.partials = carver.take<Partial>(spans);
     for (int i = 0; i < job.spans; ++i) {
       const Partial partial{carver.take<float>(job.rows()), carver.take<float>(job.rows()),
-                            carver.take<float>(job.rows() * width),
+                            carver.take<float>(job.rows() * width), carver.take<int64_t>(1),
                             carver.take<float>(scratch_floats(job.rows(), width))};
       if (job.partials) job.partials[i] = partial;
     }
@@ -242,6 +242,14 @@ class Attention {
     }
     exact_count_ += exact * group_;
     visible_count_ += visible * group_;
+
+    const int width = keys_.index.width;
+    int64_t bytes = exact * 2 * width * element_bytes(keys_.index.storage);
+    if (job.coded) {
+      bytes += job.blocks * (record_bytes(width) - value_bytes(width));
+      for (int i = 0; i < job.spans; ++i) bytes += *job.partials[i].value_blocks * value_bytes(width);
+    }
+    bytes_read_ += bytes;
   }
 
   const Kernels& kernel_ = kernels();
@@ -255,7 +263,7 @@ class Attention {
   std::vector<Range> tiles_;  // Of positions; the same for every head.
   size_t job_bytes_ = 0;
   std::byte* memory_ = nullptr;
-  std::atomic<int64_t> exact_count_{0}, visible_count_{0};
+  std::atomic<int64_t> exact_count_{0}, visible_count_{0}, bytes_read_{0};
 };
 
 }  // namespace

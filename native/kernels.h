@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "layout.h"
+#include "weights.h"
 
 namespace foveal {
 
@@ -57,12 +58,14 @@ struct Tile {
 struct Partial {
   float *max, *sum;  // [rows]
   float* total;      // [rows][width]
+  int64_t* value_blocks;  // How many blocks' value codes `attend` read.
   float* scratch;    // scratch_floats() of them.
 };
 
+// Enough for either dense kernel, since one falls back on the other, and for `attend`.
 static inline int64_t scratch_floats(int rows, int width) {
   const int64_t padded = (rows + kPanelRows - 1) / kPanelRows * kPanelRows;
-  return 2 * kBlock * width + (2 * width + kBlock + 2) * padded;
+  return 2 * kBlock * width + (2 * width + 2 * kBlock + kLanes) * padded;
 }
 
 struct Kernels {
@@ -84,6 +87,15 @@ struct Kernels {
 
   // After a scan, sets hits[token] for each visible key whose score in `row` reaches min_score.
   void (*search)(const Tile&, int row, int64_t length, double min_score, bool* hits);
+
+  // Quantises at most kStrip contiguous rows of weights.
+  void (*pack_strip)(const void* rows, Storage, int outputs, int inputs, std::byte* strip);
+  // Puts `count` channels in the form that the matrix multiplies, padded to whole groups.
+  void (*prepare_input)(const Matrix&, const float* input, int count, std::byte* prepared);
+  // Writes out[count][kStrip] for one strip and at least one prepared input.
+  void (*multiply)(const Matrix&, int strip, const std::byte* const* inputs, int count, float* out);
+  // values *= silu(gate), for a multiple of kLanes.
+  void (*apply_gate)(const float* gate, float* values, int count);
 };
 
 }  // namespace foveal

@@ -1,16 +1,19 @@
 // The Python bindings. They take addresses, since converting a tensor through DLPack costs more
 // than a short attention call; foveal.ops checks every shape and keeps the memory alive.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "decoder.h"
 #include "dispatch.h"
 #include "ops.h"
 #include "threads.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace foveal;
 
 namespace {
@@ -28,21 +31,14 @@ Tensor tensor(const View& view) {
   return {at<float>(address), heads, tokens, batch_stride, head_stride, token_stride};
 }
 
-}  // namespace
+constexpr nb::call_guard<nb::gil_scoped_release> without_gil;
 
-NB_MODULE(_native, m) {
-  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
-
+void bind_index(nb::module_& m) {
   m.attr("BLOCK") = kBlock;
   m.attr("DENSE_BEFORE") = kDenseBefore;
   m.attr("WIDTH_UNIT") = kWidthUnit;
   m.attr("MAX_WIDTH") = kMaxWidth;
   m.def("record_bytes", record_bytes);
-
-  m.def("available_kernels", available_kernels);
-  m.def("use_kernel", use_kernels);
-  m.def("kernel", [] { return kernels().name; });
-  m.def("borrow_threads", borrow_threads);
 
   nb::class_<Index>(m, "Index")
       .def("__init__", [](Index* self, uintptr_t pages, uintptr_t codes, int storage, int batch,
@@ -63,7 +59,7 @@ NB_MODULE(_native, m) {
          float threshold, View out, uintptr_t exact) {
         const Counts counts = attention({index, length, at<bool>(mask)}, tensor(query), scale,
                                         threshold, tensor(out), at<bool>(exact));
-        return std::pair(counts.exact, counts.visible);
+        return std::tuple(counts.exact, counts.visible, counts.bytes);
       },
       without_gil);
   m.def(
@@ -73,4 +69,59 @@ NB_MODULE(_native, m) {
         search({index, length, at<bool>(mask)}, tensor(query), min_score, at<bool>(hits));
       },
       without_gil);
+}
+
+void bind_weights(nb::module_& m) {
+  m.def("packed_bytes", [](int outputs, int inputs) { return strips_for(outputs) * strip_bytes(inputs); });
+
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, uintptr_t data, uintptr_t bias, int outputs, int inputs, bool int8) {
+    *self = {at<std::byte>(data), at<float>(bias), outputs, inputs, int8};
+  });
+  nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix>());
+
+  m.def("pack", [](uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
+    pack(at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
+  }, without_gil);
+  m.def("unpack", [](const Matrix& matrix, uintptr_t rows, int64_t count, uintptr_t out) {
+    unpack(matrix, at<int64_t>(rows), count, at<float>(out));
+  }, without_gil);
+  m.def("linear", [](const Matrix& matrix, uintptr_t input, int64_t count, uintptr_t out) {
+    linear(matrix, at<float>(input), count, at<float>(out));
+  }, without_gil);
+  m.def("add_experts", [](const Experts& experts, uintptr_t input, int64_t count, uintptr_t chosen, uintptr_t weights, int top_k, uintptr_t out) {
+    Workspace memory;
+    const Inputs inputs(experts[0].gate, count, memory);
+    inputs.set_all(at<float>(input));
+    add_experts(experts, inputs, {at<int64_t>(chosen), at<float>(weights), top_k}, at<float>(out));
+  }, without_gil);
+}
+
+void bind_decoder(nb::module_& m) {
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, uintptr_t weight, float epsilon) {
+    *self = {at<float>(weight), epsilon};
+  });
+  nb::class_<Layer>(m, "Layer").def(
+      nb::init<Norm, Norm, Norm, Norm, std::array<Matrix, 3>, Matrix, std::optional<Matrix>, Experts, int, float, float>(),
+      "before_attention"_a, "query_norm"_a, "key_norm"_a, "before_experts"_a, "qkv"_a, "output"_a, "router"_a.none(), "experts"_a, "top_k"_a, "attention_scale"_a, "residual_scale"_a);
+
+  // Returns how many layers ran before any overflowed its index, and the counts.
+  m.def("run_layers", [](const std::vector<const Layer*>& layers, const std::vector<const Index*>& indexes, uintptr_t hidden, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t length, uintptr_t mask, float threshold) {
+    const Step step{at<float>(hidden), at<float>(cos), at<float>(sin), tokens, length, at<bool>(mask), threshold};
+    Counts counts{};
+    size_t done = 0;
+    while (done < layers.size() && run_layer(*layers[done], *indexes[done], step, counts)) ++done;
+    return std::tuple(done, counts.exact, counts.visible, counts.bytes);
+  }, without_gil);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.def("available_kernels", available_kernels);
+  m.def("use_kernel", use_kernels);
+  m.def("kernel", [] { return kernels().name; });
+  m.def("borrow_threads", borrow_threads);
+  bind_index(m);
+  bind_weights(m);
+  bind_decoder(m);
 }

@@ -28,9 +28,9 @@ struct Keys {
   const bool* mask;  // [batch][length], or null for all.
 };
 
-// Pairs of a query head at a position and a key.
 struct Counts {
-  int64_t exact, visible;
+  int64_t exact, visible;  // Pairs of a key and a query head at a position.
+  int64_t bytes;           // Read from the index.
 };
 
 // Stores keys and values after the first `length` tokens, and codes the blocks they finish.

@@ -90,6 +90,7 @@ inline void attend_blocks(const Tile& tile, int64_t first, int count, const Part
     heavy[heavy_count] = i;
     heavy_count += is_heavy[i];
   }
+  *out.value_blocks += heavy_count;
   add_weighted(means, count, masses, rows, index.width, out.total);
 
   for (int h = 0; h < heavy_count; ++h) {
@@ -110,6 +111,7 @@ inline void attend_blocks(const Tile& tile, int64_t first, int count, const Part
 inline void attend(const Tile& tile, Range blocks, const Partial& out) {
   const int rows = tile.positions * tile.group;
   clear(out, rows, tile.index->width);
+  *out.value_blocks = 0;
   for (int row = 0; row < rows; ++row) out.max[row] = tile.maxima[row];
   for (int64_t first = blocks.begin; first < blocks.end; first += kBlock) {
     attend_blocks(tile, first, int(smaller<int64_t>(blocks.end - first, kBlock)), out);

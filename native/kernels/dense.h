@@ -135,7 +135,7 @@ inline void dense_panels(const Tile& tile, Range blocks, const Partial& out) {
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     const int64_t limit = tile.first + tile.positions - block * kBlock;
     const int count = list_tokens(tile.visible[block], block, limit, tokens);
-    with_storage(index, [&](auto type) {
+    with_storage(index.storage, [&](auto type) {
       for (int i = 0; i < count; ++i) {
         const auto* key = key_row<decltype(type)>(index, tile.head, tokens[i]);
         for (int c = 0; c < width; c += kLanes) {

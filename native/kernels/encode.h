@@ -28,7 +28,7 @@ bool store_row(const float* source, int dim, int width, T* row) {
 
 inline bool store_token(const Index& index, int64_t head, int64_t token, const float* key,
                         const float* value) {
-  return with_storage(index, [&](auto type) {
+  return with_storage(index.storage, [&](auto type) {
     using T = decltype(type);
     return store_row(key, index.dim, index.width, key_row<T>(index, head, token)) &&
            store_row(value, index.dim, index.width, value_row<T>(index, head, token));
@@ -127,7 +127,7 @@ void encode_values(const T* rows, int width, const Record& record) {
 inline void encode(const Index& index, int64_t head, int64_t block) {
   const Record record = record_at(index, head, block);
   __builtin_memset(record.header, 0, record_bytes(index.width));
-  with_storage(index, [&](auto type) {
+  with_storage(index.storage, [&](auto type) {
     using T = decltype(type);
     encode_keys(key_row<T>(index, head, block * kBlock), index.dim, index.width, record);
     encode_values(value_row<T>(index, head, block * kBlock), index.width, record);

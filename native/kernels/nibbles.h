@@ -24,7 +24,7 @@ constexpr float kInt8Budget = 32767 / kLevels;
 template <int Rows, int Strips, class Emit>
 FOVEAL_INLINE void multiply_strips(const uint8_t* matrix, const uint8_t* next, int output,
                                    int depth, const int8_t* x, Emit emit) {
-  NibbleSums sums[Rows][2 * Strips];
+  ByteSums sums[Rows][2 * Strips];
   for (int64_t at = 0; at < depth; at += 16) {
     FOVEAL_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter) {

@@ -60,7 +60,7 @@ inline void score_exactly(const Tile& tile, int position, const uint32_t* tokens
                           float* scores, int64_t stride) {
   const Index& index = *tile.index;
   const float* queries = tile.queries + position * tile.group * index.width;
-  with_storage(index, [&](auto type) {
+  with_storage(index.storage, [&](auto type) {
     in_groups<3>(tile.group, [&](auto rows, int first) {
       score_group<decltype(type), rows.value>(index, tile.head, tokens, count,
                                               queries + first * index.width,
@@ -111,7 +111,7 @@ void add_weighted(const T* const* vectors, int count, const float* weights, int 
 inline void add_exact_values(const Tile& tile, const uint32_t* tokens, int count,
                              const float* weights, float* totals) {
   const Index& index = *tile.index;
-  with_storage(index, [&](auto type) {
+  with_storage(index.storage, [&](auto type) {
     const decltype(type)* values[kBlock];
     for (int i = 0; i < count; ++i)
       values[i] = value_row<decltype(type)>(index, tile.head, tokens[i]);

@@ -16,7 +16,7 @@ inline void search(const Tile& tile, int row, int64_t length, double min_score, 
       keys = reaching(tile, row, block, cut);
     }
     const int count = list_tokens(keys, block, kBlock, tokens);
-    with_storage(index, [&](auto type) {
+    with_storage(index.storage, [&](auto type) {
       for (int i = 0; i < count; ++i) {
         const auto* key = key_row<decltype(type)>(index, tile.head, tokens[i]);
         double score = 0;

@@ -157,7 +157,7 @@ class Selection {
   // Magnitudes order as their bits do, so this needs no conversion.
   float largest_picked_magnitude() const {
     const Index& index = *tile_.index;
-    return with_storage(index, [&](auto type) {
+    return with_storage(index.storage, [&](auto type) {
       using T = decltype(type);
       using Bits = typename MagnitudeBits<sizeof(T)>::Vector;
       constexpr int kCount = sizeof(Bits) / sizeof(T);

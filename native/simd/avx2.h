@@ -46,16 +46,22 @@ FOVEAL_INLINE float largest(F a) {
   return _mm_max_ss(m, _mm_movehdup_ps(m))[0];
 }
 
-struct NibbleSums {
+FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) { return I(_mm256_cvtepu8_epi16(read<__m128i>(p))); }
+
+struct ByteSums {
   __m256i pairs = _mm256_setzero_si256();
 
-  FOVEAL_INLINE void add(I nibbles, I bytes) {
-    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes)));
+  FOVEAL_INLINE void start(I sums) { pairs = __m256i(sums); }
+
+  FOVEAL_INLINE void add(I unsigned_bytes, I bytes) {
+    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(bytes)));
     // Keeps GCC from regrouping the additions, which would spill every product to the stack.
-    asm("" : "+x"(pairs));
+    asm volatile("" : "+x"(pairs));
   }
 
-  FOVEAL_INLINE I total() const { return I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+  FOVEAL_INLINE I total(I factors = I{} + 0x10001) const {
+    return I(_mm256_madd_epi16(pairs, __m256i(factors)));
+  }
 };
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -79,17 +79,27 @@ FOVEAL_INLINE float largest(F a) {
   return top;
 }
 
-struct NibbleSums {
-  using Words = int16_t __attribute__((vector_size(32)));
-  using UnsignedWords = uint16_t __attribute__((vector_size(32)));
+FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
+  I pairs;
+  for (int i = 0; i < kLanes; ++i) pairs[i] = p[2 * i] | p[2 * i + 1] << 16;
+  return pairs;
+}
+
+struct ByteSums {
+  using Words = uint16_t __attribute__((vector_size(32)));
+  using SignedWords = int16_t __attribute__((vector_size(32)));
   Words pairs = {};
 
-  FOVEAL_INLINE void add(I nibbles, I bytes) {
-    const Words even = Words(UnsignedWords(bytes) << 8) >> 8, odd = Words(bytes) >> 8;
-    pairs += (Words(nibbles) & 0xFF) * even + (Words(nibbles) >> 8) * odd;
+  FOVEAL_INLINE void start(I sums) { pairs = Words(sums); }
+
+  FOVEAL_INLINE void add(I unsigned_bytes, I bytes) {
+    const Words even = Words(SignedWords(Words(bytes) << 8) >> 8), odd = Words(SignedWords(bytes) >> 8);
+    pairs += (Words(unsigned_bytes) & 0xFF) * even + (Words(unsigned_bytes) >> 8) * odd;
   }
 
-  FOVEAL_INLINE I total() const { return (I(U(pairs) << 16) >> 16) + (I(pairs) >> 16); }
+  FOVEAL_INLINE I total(I factors = I{} + 0x10001) const {
+    return (I(U(pairs) << 16) >> 16) * (factors & 0xFFFF) + (I(pairs) >> 16) * (factors >> 16);
+  }
 };
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -10,8 +10,10 @@
 //   store_int8         sixteen lanes that fit in int8
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
 //   sqrt               of four lanes
-//   NibbleSums         per lane, sums of four nibbles times four int8; the first two and the last
-//                      two may be summed apart in 16 bits
+//   load_byte_pairs    sixteen bytes, as two 16-bit numbers in each lane
+//   ByteSums           in each lane, two 16-bit sums that wrap: of the first two and of the last two
+//                      products of four unsigned bytes with four signed ones. No pair of products
+//                      may leave int16. `total` joins the sums, each times a factor.
 #pragma once
 
 #include <cstdint>
@@ -73,6 +75,10 @@ FOVEAL_INLINE F abs(F a) { return F(I(a) & 0x7FFFFFFF); }
 FOVEAL_INLINE F to_float(I a) { return __builtin_convertvector(a, F); }
 FOVEAL_INLINE F choose(I mask, F yes, F no) { return F((mask & I(yes)) | (~mask & I(no))); }
 
+// For vectors of any width. kLarger gives its second argument if either is NaN.
+constexpr auto kAdd = [](auto a, auto b) FOVEAL_LAMBDA { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) FOVEAL_LAMBDA { return a > b ? a : b; };
+
 // Lane i of the result reduces vector i, for up to four.
 template <int N, class Join>
 FOVEAL_INLINE F4 reduce_each(const F (&v)[N], Join join) {
@@ -81,12 +87,12 @@ FOVEAL_INLINE F4 reduce_each(const F (&v)[N], Join join) {
 
 template <int N>
 FOVEAL_INLINE F4 sum_each(const F (&v)[N]) {
-  return reduce_each(v, [](auto a, auto b) FOVEAL_LAMBDA { return a + b; });
+  return reduce_each(v, kAdd);
 }
 
 template <int N>
 FOVEAL_INLINE F4 largest_each(const F (&v)[N]) {
-  return reduce_each(v, [](auto a, auto b) FOVEAL_LAMBDA { return a > b ? a : b; });
+  return reduce_each(v, kLarger);
 }
 
 FOVEAL_INLINE float sum(F a) { return sum_each<1>({a})[0]; }
@@ -163,11 +169,11 @@ FOVEAL_INLINE void in_groups(int rows, Body body) {
   }
 }
 
-// Calls body with a value of the index's storage type.
+// Calls body with a value of the storage type.
 template <class Body>
-FOVEAL_INLINE auto with_storage(const Index& index, Body body) {
-  if (index.storage == Storage::kFloat16) return body(Float16{});
-  if (index.storage == Storage::kBFloat16) return body(BFloat16{});
+FOVEAL_INLINE auto with_storage(Storage storage, Body body) {
+  if (storage == Storage::kFloat16) return body(Float16{});
+  if (storage == Storage::kBFloat16) return body(BFloat16{});
   return body(float{});
 }
 

@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from foveal.engine.checkpoint import load
     from foveal.hf.cache import Cache
     from foveal.hf.model import disable, enable, status
     from foveal.ops.attend import attention
     from foveal.ops.index import KVIndex
 
-__all__ = ["Cache", "KVIndex", "attention", "disable", "enable", "status"]
+__all__ = ["Cache", "KVIndex", "attention", "disable", "enable", "load", "status"]
 
 # Imported on first use: `foveal --help` needs no torch, and the tensor API no transformers.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "attention": "foveal.ops.attend",
     "disable": "foveal.hf.model",
     "enable": "foveal.hf.model",
+    "load": "foveal.engine.checkpoint",
     "status": "foveal.hf.model",
 }
 

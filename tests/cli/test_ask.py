@@ -57,7 +57,7 @@ def test_streams_what_the_plain_model_would_say(run, folder, tokenizer):
         Path(document.name).write_text(document.text)
     ids = torch.tensor([build_prompt(tokenizer, documents, "Why?", "Be brief.")])
     plain = AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=8)
-    options = ["--threshold", 0, "--max-new-tokens", 8, "--system", "Be brief.", "--threads", 1]
+    options = ["--threshold", 0, "--max-new-tokens", 8, "--system", "Be brief.", "--threads", 1, "--weights", "float32"]
     result = run("ask", "a.txt", "b.md", "-q", "Why?", "--model", folder, *options)
     assert (result.code, result.out) == (0, tokenizer.decode(plain[0, -8:]) + "\n")
     (line,) = result.err
@@ -71,8 +71,21 @@ def test_streams_what_the_plain_model_would_say(run, folder, tokenizer):
 def test_temperature_samples(run, folder):
     Path("a.txt").write_text("Text.")
     command = ["ask", "a.txt", "-q", "Why?", "--model", folder, "--max-new-tokens", 5]
-    assert run(*command).out == run(*command).out
+    assert run(*command).out == run(*command, "--temperature", 1e-40).out
     assert run(*command, "--temperature", 2).out != run(*command, "--temperature", 2).out
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"num_hidden_layers": 3}, "lacks 9 tensors"), ({"vocab_size": 100}, "do not belong together")],
+)
+def test_a_checkpoint_at_odds_with_itself_is_refused(run, folder, change, cause):
+    Path("a.txt").write_text("Text.")
+    config = Path(shutil.copytree(folder, "copy"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    result = run("ask", "a.txt", "-q", "Why?", "--model", "copy")
+    assert (result.code, result.out) == (1, "")
+    assert cause in result.err[-1]
 
 
 def test_a_terminal_gets_a_progress_bar(folder, tmp_path):
@@ -135,6 +148,10 @@ def test_the_window_is_exact(run, folder, tokenizer, over):
         ("a.txt -q Why --model no/such/model", "cannot find the model no/such/model"),
         ("a.txt -q Why --model broken", "cannot load the configuration of broken"),
         ("a.txt -q Why --model vit", "not a causal language model"),
+        ("a.txt -q Why --model bert", "not a causal language model"),
+        ("a.txt -q Why --model bare", "tokenizer's files missing"),
+        ("a.txt -q Why --model " + "x" * 300, "too long"),
+        ("a.txt -q Why --weights int4", "--weights"),
         ("a.txt -q Why --threshold 2", "--threshold"),
         ("a.txt -q Why --threshold nan", "--threshold"),
         ("a.txt -q Why --temperature inf", "--temperature"),
@@ -150,6 +167,8 @@ def test_a_mistake_gets_one_line(run, arguments, cause):
         "empty.txt": b" \n",
         "weights": b"GGUF\3\0\0\0",
         "broken/config.json": b"{",
+        "bert/config.json": b'{"model_type": "bert"}',
+        "bare/config.json": b'{"model_type": "qwen2"}',
         "vit/config.json": b'{"model_type": "vit"}',
     }
     for name, content in files.items():

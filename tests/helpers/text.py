@@ -1,7 +1,5 @@
-from pydoc_data.topics import topics
+from foveal.engine.sample import reference_text
 
 
 def prose(characters):
-    """Real text: the start of Python's language reference."""
-    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))[:characters]
+    return reference_text()[:characters]

@@ -15,7 +15,7 @@ REASONS = {
     "gpt_oss": [f"{WINDOW}, attention sinks", "attention sinks"],
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer")
+pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer", "ignore:.*the mask is more")
 
 
 def reasons(model):
@@ -80,6 +80,8 @@ SHARING = {
             {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
             [True, False],
         ),
+        ("phi3", {"sliding_window": 8192}, [True, True]),
+        ("mistral", {"sliding_window": 160, "max_position_embeddings": 160}, [True, True]),
         ("gemma2", {"attn_logit_softcapping": None}, [False, True]),
         ("phimoe", {"sliding_window": 24, "num_local_experts": 2}, [False, False]),
         ("qwen3_5_text", HYBRID, [False, True]),
@@ -101,7 +103,7 @@ def test_unusual_layers_stay_correct(family, changes, served):
 
 
 def test_status_names_the_layers_and_their_reasons():
-    assert str(foveal.status(enabled(tiny("qwen3_5_text", **HYBRID), 0.02))).splitlines()[1:] == [
+    assert str(foveal.status(enabled(tiny("qwen3_5_text", **HYBRID), 0.02))).splitlines()[1:3] == [
         "  layers 0: exact (linear attention)",
         "  layers 1: index",
     ]

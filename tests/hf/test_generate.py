@@ -133,6 +133,21 @@ def test_questions_on_copies_of_a_one_row_cache(dense, options):
     assert torch.equal(cache.layers[1].keys, keys)
 
 
+def test_assisted_generation_on_a_warm_cache(dense):
+    model, ids = enabled(dense), tokens(50).repeat(1, 2)
+    cache = model(ids[:, :90]).cache
+    with pytest.warns(UserWarning, match="emptied a cache"):
+        out = generate(model, ids, cache=cache, prompt_lookup_num_tokens=3)
+    assert torch.equal(out.sequences, generate(dense, ids).sequences)
+
+
+def test_beams_from_a_one_row_hybrid_cache():
+    dense, ids = tiny("lfm2", layer_types=["conv", "full_attention"]), tokens(50)
+    model = enabled(dense)
+    out = generate(model, ids, cache=model(ids[:, :40]).cache, num_beams=2)
+    assert_same_run(out, generate(dense, ids, num_beams=2))
+
+
 def test_cache_edits(dense):
     model, ids = enabled(dense), tokens(200, batch=3)
     cache = foveal.Cache(model)

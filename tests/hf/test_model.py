@@ -120,6 +120,20 @@ def test_gradients_take_exact_attention():
         assert_same(ours.grad, theirs.grad)
 
 
+def test_gradient_checkpointing_is_exact_in_both_passes():
+    dense, ids = tiny(), tokens(700)
+    model = enabled(dense, 0.01).train()
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
+    with torch.enable_grad():
+        assert_same(model(ids).logits, dense(ids).logits)
+
+
+def test_attention_weights_by_configuration():
+    dense, ids = tiny(output_attentions=True), tokens(30)
+    with pytest.warns(UserWarning, match="weights were asked for"):
+        assert_same(enabled(dense)(ids).attentions, dense(ids).attentions)
+
+
 def test_mistakes_are_named():
     model = tiny()
     with pytest.raises(ValueError, match=r"call foveal\.enable"):

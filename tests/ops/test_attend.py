@@ -121,7 +121,16 @@ def test_tally_equals_the_audit(threshold):
     tally = Tally()
     index = foveal.KVIndex(keys, values)
     _, exact = attend(query, index, threshold, None, key_mask, audit=True, tally=tally)
-    assert tally == Tally(int(exact.sum()), int(visibility(query, keys, key_mask).sum()))
+    assert (tally.exact, tally.visible) == (exact.sum(), visibility(query, keys, key_mask).sum())
+
+
+def test_tally_counts_the_bytes_of_a_step():
+    query, keys, values = gaussian(queries=1, length=1025, sharpness=0)
+    index, dense, coded = foveal.KVIndex(keys, values), Tally(), Tally()
+    attend(query, index, 0, None, None, tally=dense)
+    attend(query, index, 0.01, None, None, tally=coded)
+    assert dense.bytes_read == 2 * keys.half().nbytes
+    assert coded.bytes_read == index._storage.codes[:8].nbytes + dense.bytes_read // 1025
 
 
 @pytest.mark.parametrize("where", ["first block", "one row", "every block", "one number", "block"])
@@ -210,6 +219,15 @@ def test_python_threads_share_an_index():
         outs = list(pool.map(lambda q: foveal.attention(q, index), queries))
     for q, out in zip(queries, outs, strict=True):
         torch.testing.assert_close(out, foveal.attention(q, index), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("length", [128, 700])
+def test_infinite_value_under_a_large_group_of_narrow_heads(length):
+    query, keys, values = gaussian(heads=256, kv_heads=1, queries=1, length=length, dim=16)
+    values[0, 0, 3, 0] = math.inf
+    out = foveal.attention(query, foveal.KVIndex(keys, values))
+    expected, _ = brute_force(query, keys.half(), values.half())
+    assert relative_error(out[..., 1:], expected[..., 1:]).max() < 0.01
 
 
 def test_any_strides():

@@ -105,6 +105,25 @@ def test_offsets_that_cancel_in_float32(seed, offset):
         check_just_at_threshold(*one_head(query, keys), token=token)
 
 
+@pytest.mark.parametrize("offset", range(8_000_000, 8_000_008))
+def test_float_error_of_an_estimate(offset):
+    keys, query = torch.zeros(1100, 64), torch.zeros(64)
+    query[:2] = 1
+    # 26 * log2(e) is near a half, which float32 rounds badly at this size.
+    keys[256:384, 0], keys[256:384, 1] = offset - 15, -offset - 11
+    keys[300, :2] += 15
+    check_just_at_threshold(*one_head(query, keys), token=300)
+
+
+@pytest.mark.parametrize("offset", range(8_000_000, 8_000_008))
+def test_float_error_of_an_exact_score(offset):
+    keys, query = torch.zeros(1100, 64), torch.zeros(64)
+    query[:2] = 1
+    keys[-1, 0], keys[-1, 1] = offset + 12, -offset
+    keys[300, 0] = 7.5
+    check_just_at_threshold(*one_head(query, keys), token=300)
+
+
 @pytest.mark.parametrize("gap", [0.05, 0.2, 0.35, 0.5, 0.65])
 def test_rough_exponentials_do_not_inflate_the_normaliser(gap):
     """With exact codes and equal scores, the error of the fast exponential never averages out."""

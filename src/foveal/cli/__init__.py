@@ -9,11 +9,13 @@ import typer
 
 import foveal
 from foveal.cli.ask import ask
+from foveal.cli.bench import bench
 from foveal.cli.console import note
 from foveal.errors import FovealError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(ask)
+for command in (ask, bench):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -21,6 +21,7 @@ def ask(
     ],
     question: Annotated[str, typer.Option("--question", "-q", help="What to ask.")],
     model: options.Model = options.DEFAULT_MODEL,
+    weights: options.Weights = "int8",
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
     temperature: Annotated[
@@ -42,17 +43,17 @@ def ask(
     threads = options.start_torch(threads)
     from foveal.engine.answering import answer
     from foveal.engine.checkpoint import Checkpoint
-    from foveal.engine.prompt import build_prompt, check_window
+    from foveal.engine.prompt import build_prompt
     from foveal.hf.model import status
 
     checkpoint = Checkpoint(model)
     tokenizer = checkpoint.tokenizer()
     prompt = build_prompt(tokenizer, documents, question, system)
-    check_window(len(prompt), checkpoint.window)
+    checkpoint.check_prompt(prompt)
     if checkpoint.window:  # The last new token is never read back, so it needs no position.
         max_new_tokens = min(max_new_tokens, checkpoint.window - len(prompt) + 1)
 
-    loaded = checkpoint.model(threshold)
+    loaded = checkpoint.model(weights, threshold)
     report = status(loaded)
     exact_layers = [layer for layer in report.layers if layer.reason]
     if 0 < len(exact_layers) < len(report.layers):
@@ -69,13 +70,13 @@ def ask(
             on_text=(lambda text: None) if as_json else _stream,
         )
 
-    setup = {"kernel": report.kernel, "weights": "float32", "threads": threads}
+    setup = {"kernel": report.kernel, "weights": weights, "threads": threads}
     if as_json:
         print(json.dumps({**_fields(result), "model": model, "threshold": threshold, **setup}))
     else:
         print(flush=True)
     cores = "1 thread" if threads == 1 else f"{threads} threads"
-    note(f"{_summary(result)} | {report.kernel} kernel, {setup['weights']}, {cores}")
+    note(f"{_summary(result)} | {report.kernel} kernel, {weights}, {cores}")
 
 
 def _stream(text: str) -> None:

@@ -3,10 +3,13 @@
 import re
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
 
 from foveal.engine.eta import PrefillClock
 
@@ -22,6 +25,19 @@ def printable(text: str) -> str:
 def note(message: str) -> None:
     """Writes one line to stderr."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Writes to stdout, with every column but the first aligned right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, column in enumerate(columns):
+        table.add_column(column, justify="right" if number else "left")
+    for row in rows:
+        table.add_row(*row)
+    print(printable(title))
+    console = Console(markup=False, highlight=False)
+    console.width = max(console.width, 100)  # Wrapping is better than a figure cut short.
+    console.print(table)
 
 
 class ReadingProgress:

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,6 +28,9 @@ Threshold = Annotated[
         callback=finite,
         help="Keys with at least this softmax weight are attended exactly; 0 is dense attention.",
     ),
+]
+Weights = Annotated[
+    Literal["int8", "float32"], typer.Option(help="int8 is faster; float32 keeps the originals.")
 ]
 Threads = Annotated[
     int | None,

@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from foveal.engine.reading import prefill
+from foveal.engine.reading import continue_from, prefill
 from foveal.hf.cache import Cache
 from foveal.hf.model import status
+
+_COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
 
 
 @dataclass(frozen=True)
@@ -65,26 +66,19 @@ def answer(
     start = time.perf_counter()
     cache = Cache(model)
     prefill(model, prompt[:-1], cache, on_chunk)  # `generate` needs one token of its own.
-    sampling = {"temperature": temperature} if temperature > 0 else {}
+    sampling = {"temperature": temperature} if temperature > _COLDEST else {}
     streamer = _Streamer(tokenizer, on_text)
-    ids = torch.tensor([prompt])
-    generator: Any = model
-    with torch.inference_mode():
-        output = generator.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            cache=cache,
-            cache_implementation=None,
-            use_cache=True,
-            max_new_tokens=max_new_tokens,
-            num_beams=1,
-            do_sample=bool(sampling),
-            streamer=streamer,
-            return_dict_in_generate=False,
-            **sampling,
-        )
-    stops = generator.generation_config.eos_token_id
-    stopped = int(output[0, -1]) in (stops if isinstance(stops, list) else [stops])
+    new = continue_from(
+        model,
+        prompt,
+        cache,
+        max_new_tokens=max_new_tokens,
+        do_sample=bool(sampling),
+        streamer=streamer,
+        **sampling,
+    )
+    stops = model.generation_config.eos_token_id
+    stopped = new[-1] in (stops if isinstance(stops, list) else [stops])
     share = status(model).exact_fraction
     return Answer(
         text="".join(streamer.pieces),

@@ -1,20 +1,29 @@
 """Opening a model by name or folder, with one clear line for each way that fails."""
 
-from collections.abc import Iterator
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from foveal.errors import FovealError
+from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
+from foveal.ops.attend import DEFAULT_THRESHOLD
+from foveal.ops.checks import check_cache_dtype, check_threshold
+
+WEIGHTS = ("int8", "float32")
 
 
 class Checkpoint:
@@ -22,11 +31,16 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        _check_location(name)
+        try:
+            _check_location(name)
+        except OSError as error:
+            raise FovealError(f"cannot open the model {name}: {error.strerror}") from error
         with self._explained("configuration"):
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         causal = type(self.config) in AutoModelForCausalLM._model_mapping
-        if not causal or self.config.is_encoder_decoder:
+        masked = type(self.config) in AutoModelForMaskedLM._model_mapping
+        encoder = masked and not getattr(self.config, "is_decoder", True)
+        if not causal or encoder or self.config.is_encoder_decoder:
             raise FovealError(f"{name} is a {self.config.model_type}, not a causal language model")
 
     @property
@@ -45,15 +59,38 @@ class Checkpoint:
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 self.name, trust_remote_code=False
             )
+            if not tokenizer.encode("a", add_special_tokens=False):
+                raise FovealError("its vocabulary is empty; are the tokenizer's files missing?")
         return tokenizer
 
-    def model(self, threshold: float) -> PreTrainedModel:
-        # float32 whatever the checkpoint holds: most CPUs emulate bfloat16, several times slower.
-        with self._explained("weights"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=torch.float32, trust_remote_code=False
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        if self.window is not None and len(ids) > self.window:
+            raise FovealError(
+                f"the prompt has {len(ids)} tokens but the model's window is {self.window}; "
+                f"shorten the documents or choose a model with a longer window"
             )
-        return enable(model, threshold=threshold)
+        vocabulary = self.config.get_text_config(decoder=True).vocab_size
+        if max(ids) >= vocabulary:
+            raise FovealError(
+                f"the tokenizer of {self.name} gave token {max(ids)}, but its model has only "
+                f"{vocabulary}; the two do not belong together"
+            )
+
+    def model(
+        self, weights: str, threshold: float, cache_dtype: torch.dtype | None = None
+    ) -> PreTrainedModel:
+        if weights not in WEIGHTS:
+            raise FovealError(f"weights must be 'int8' or 'float32', not {weights!r}")
+        check_threshold(threshold)
+        check_cache_dtype(cache_dtype)
+        with self._explained("weights"):
+            model = load_fast(self.name, int8=weights == "int8")
+        return enable(model, threshold=threshold, cache_dtype=cache_dtype)
+
+    def plain_model(self) -> PreTrainedModel:
+        """The unmodified model, in float32."""
+        with self._explained("weights"):
+            return load_plain(self.name)
 
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:
@@ -62,7 +99,7 @@ class Checkpoint:
         except Exception as error:  # The hub, JSON, tokenizers and safetensors share no base.
             if "gguf" in self.name.lower():
                 raise _gguf_error(self.name) from error
-            detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            detail = textwrap.shorten(str(error), 300) or type(error).__name__
             if (
                 part == "configuration"
                 and isinstance(error, OSError)
@@ -73,6 +110,21 @@ class Checkpoint:
                     f"not give it; check the name, the connection and, if it is gated, your login"
                 ) from error
             raise FovealError(f"cannot load the {part} of {self.name}: {detail}") from error
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    weights: Literal["int8", "float32"] = "int8",
+    threshold: float = DEFAULT_THRESHOLD,
+    cache_dtype: torch.dtype | None = None,
+) -> PreTrainedModel:
+    """Opens a causal LM in the fastest set-up for this CPU, enabled and frozen.
+
+    int8 weights are rounded a tensor at a time while loading, with no calibration; "float32" keeps
+    the originals. The other options are those of `enable`.
+    """
+    return Checkpoint(os.fspath(name_or_folder)).model(weights, threshold, cache_dtype)
 
 
 def _gguf_error(name: str) -> FovealError:

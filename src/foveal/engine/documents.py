@@ -1,6 +1,5 @@
 """Reading the user's documents."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def read_document(source: str) -> Document:
     label = "standard input" if source == STDIN else source
     try:
         with open(
-            sys.stdin.fileno() if source == STDIN else source, "rb", closefd=source != STDIN
+            0 if source == STDIN else source, "rb", closefd=source != STDIN
         ) as file:
             # Look before reading it all: a model file given by mistake runs to gigabytes.
             start = file.read(4096)

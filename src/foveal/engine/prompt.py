@@ -36,14 +36,6 @@ def build_prompt(
     return ids
 
 
-def check_window(tokens: int, window: int | None) -> None:
-    if window is not None and tokens > window:
-        raise FovealError(
-            f"the prompt has {tokens} tokens but the model's window is {window}; "
-            f"shorten the documents or choose a model with a longer window"
-        )
-
-
 def _control_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     """Matches the first character of each control token."""
     template = str(tokenizer.chat_template)

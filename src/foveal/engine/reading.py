@@ -1,6 +1,7 @@
-"""Prefill: reading a prompt into a cache, a chunk at a time."""
+"""Reading a prompt into a cache a chunk at a time, and writing on from there."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import transformers
@@ -16,11 +17,38 @@ def prefill(
     ids: Sequence[int],
     cache: transformers.Cache,
     on_chunk: Callable[[int], None] = lambda done: None,
+    chunk: int = CHUNK,
 ) -> None:
     """Adds `ids` to the cache, and reports how many are done after each chunk."""
     decoder = decoder_of(model)
+    rope = getattr(decoder.config, "rope_parameters", None) or {}
+    # LongRoPE picks its frequencies by a call's last position, so the first must show a long text.
+    short = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
+    start = 0
     with torch.inference_mode():
-        for start in range(0, len(ids), CHUNK):
-            chunk = ids[start : start + CHUNK]
-            decoder(input_ids=torch.tensor([chunk]), cache=cache, use_cache=True)
-            on_chunk(start + len(chunk))
+        while start < len(ids):
+            stop = min(max(start + chunk, short + 1 if len(ids) > short else 0), len(ids))
+            decoder(input_ids=torch.tensor([ids[start:stop]]), cache=cache, use_cache=True)
+            on_chunk(start := stop)
+
+
+def continue_from(
+    model: Any, ids: Sequence[int], cache: transformers.Cache, **options: Any
+) -> list[int]:
+    """The new tokens of one `generate` run on `ids`, all but whose last the cache may hold."""
+    prompt = torch.tensor([ids])
+    with torch.inference_mode():
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            cache=cache,
+            # Whatever the checkpoint's own generation settings say:
+            cache_implementation=None,
+            use_cache=True,
+            num_beams=1,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            **options,
+        )
+    new: list[int] = output[0, len(ids) :].tolist()
+    return new

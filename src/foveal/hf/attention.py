@@ -32,6 +32,8 @@ def attention_forward(
     state: State | None = kwargs.pop(STATE_KEY, None)
     layer: IndexLayer | None = kwargs.pop(LAYER_KEY, None)
     index = None if layer is None else layer.index
+    if getattr(getattr(module, "config", None), "output_attentions", False):
+        kwargs.setdefault("output_attentions", True)
     if state is not None and state.serves(getattr(module, "layer_idx", None)):
         obstacle = _obstacle(query, key, value, attention_mask, index, kwargs)
         if obstacle is None:

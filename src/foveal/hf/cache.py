@@ -1,13 +1,17 @@
 """A transformers cache whose layers are KV indexes."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from foveal.errors import FovealError
+from foveal.hf.masks import binds
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State, decoder_of, state_of
 from foveal.ops.checks import check_cache_dtype
 from foveal.ops.index import KVIndex
@@ -87,18 +91,41 @@ class IndexLayer(CacheLayerMixin):
             self.index.select(torch.arange(self.rows)[indices])
 
 
-def adopt(cache: DynamicCache, state: State, cache_dtype: torch.dtype | None) -> None:
+def holds_every_key(layer: Any, config: Any) -> bool:
+    """Whether a cache layer holds all keys and values and, unlike subclasses, nothing else."""
+    if type(layer) is DynamicSlidingWindowLayer:
+        return not binds(layer.sliding_window, config)
+    return type(layer) is DynamicLayer
+
+
+def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dtype | None) -> None:
     """Turns the layers that the index serves into index layers, keeping what they hold."""
     layers: list[Any] = cache.layers
     if cache.layer_class_to_replicate is DynamicLayer:
         layers.extend(DynamicLayer() for _ in range(len(state.reasons) - len(layers)))
     for number, layer in enumerate(layers):
-        # Subclasses hold more than keys and values.
-        if type(layer) is DynamicLayer and state.serves(number):
+        if holds_every_key(layer, config) and state.serves(number):
             indexed = IndexLayer(cache_dtype)
             if layer.keys is not None and layer.values is not None and layer.get_seq_length():
                 indexed.update(layer.keys, layer.values)
             layers[number] = indexed
+
+
+@contextmanager
+def restored(cache: DynamicCache) -> Iterator[None]:
+    """Takes whatever is added inside the block out of the cache again."""
+    layers: list[Any] = cache.layers
+    length = cache.get_seq_length()
+    # Sliding and linear layers forget their past, so they cannot be cropped back to it.
+    saved = [None if type(x) in (IndexLayer, DynamicLayer) else copy.deepcopy(x) for x in layers]
+    try:
+        yield
+    finally:
+        for number, layer in enumerate(saved):
+            if layer is None:
+                layers[number].crop(length - layers[number].get_seq_length())
+            else:
+                layers[number] = layer
 
 
 class Cache(DynamicCache):
@@ -116,4 +143,4 @@ class Cache(DynamicCache):
             raise FovealError("this model is not enabled: call foveal.enable(model) first")
         super().__init__(config=decoder.config)
         if decoder.device.type == "cpu":
-            adopt(self, state, cache_dtype or state.cache_dtype)
+            adopt(self, decoder.config, state, cache_dtype or state.cache_dtype)

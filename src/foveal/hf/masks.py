@@ -1,10 +1,16 @@
 """Attention masks. Plain causality is left implicit, so no [queries, keys] matrix is built."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+
+
+def binds(window: int | None, config: Any) -> bool:
+    """Whether a sliding window hides any key. Some models set one wider than their context."""
+    return window is not None and window < getattr(config, "max_position_embeddings", math.inf)
 
 
 def build_mask(
@@ -24,7 +30,10 @@ def build_mask(
     [batch, keys], or None without any. Otherwise returns bool [batch, 1, queries, keys].
     """
     aligned = kv_offset == 0 and q_offset + q_length == kv_length
-    if mask_function is causal_mask_function and allow_is_causal_skip and aligned:
+    window = kwargs.get("local_size") or 0
+    unbound = window >= kv_length and not binds(window, kwargs.get("config"))
+    # transformers forbids the skip if it has laid any other rule over the window.
+    if (mask_function is causal_mask_function or unbound) and allow_is_causal_skip and aligned:
         padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
         return None if padding is None or padding.all() else padding[:, :kv_length].contiguous()
     mask: Tensor | None = sdpa_mask(

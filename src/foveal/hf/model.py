@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from foveal.hf.attention import attention_forward
 from foveal.hf.cache import Cache, IndexLayer, adopt
+from foveal.hf.fused import why_not_fused
 from foveal.hf.masks import build_mask
+from foveal.hf.quantize import weight_format
 from foveal.hf.report import LayerStatus, Status
 from foveal.hf.state import NAME, STATE_KEY, State, decoder_of, state_of
 from foveal.hf.survey import survey
@@ -65,14 +67,15 @@ def status(model: nn.Module) -> Status:
     """Each layer's path, and the reason for any that is exact. Print it for a summary."""
     decoder = decoder_of(model)
     state = state_of(decoder)
+    weights, lapse = weight_format(model), _lapse(decoder)
+    unfused = why_not_fused(decoder, None if lapse else state)
     if state is None:
-        return Status(False, None, lib.kernel(), (), None)
-    lapse = _lapse(decoder)
+        return Status(False, None, lib.kernel(), weights, (), unfused, None)
     reasons = [reason or lapse for reason in state.reasons]
     layers = (LayerStatus(i, "exact" if why else "index", why) for i, why in enumerate(reasons))
     tally = state.tally
     share = tally.exact / tally.visible if tally.visible else None
-    return Status(True, state.threshold, lib.kernel(), tuple(layers), share)
+    return Status(True, state.threshold, lib.kernel(), weights, tuple(layers), unfused, share)
 
 
 def _lapse(decoder: PreTrainedModel) -> str | None:
@@ -81,6 +84,8 @@ def _lapse(decoder: PreTrainedModel) -> str | None:
         return f"attention was switched to {decoder.config._attn_implementation}"
     if decoder.device.type != "cpu":
         return f"the model was moved to {decoder.device}"
+    if decoder.training and getattr(decoder, "gradient_checkpointing", False):
+        return "gradient checkpointing is on"  # Its first pass may run without gradients.
     return None
 
 
@@ -99,14 +104,24 @@ def _before_forward(
             kwargs.pop("past_key_values", None)
             kwargs["cache"] = Cache(decoder)
     elif isinstance(cache, DynamicCache) and not cache.offloading:
-        adopt(cache, state, state.cache_dtype)
+        adopt(cache, decoder.config, state, state.cache_dtype)
         inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        _expand(cache, next((len(x) for x in inputs if x is not None), 0))
+        if (new := next((x for x in inputs if x is not None), None)) is not None:
+            _fit_to_call(cache, new, kwargs)
     return args, kwargs
 
 
-def _expand(cache: DynamicCache, batch: int) -> None:
-    """`generate` repeats its inputs for beams and samples, but not a cache that it was given."""
+def _fit_to_call(cache: DynamicCache, new: Tensor, kwargs: dict[str, Any]) -> None:
+    """Makes up for two ways in which `generate` ignores a filled cache that it was given."""
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    whole = 0 < cache.get_seq_length() < new.shape[1] and (
+        mask is None or getattr(mask, "shape", None) == new.shape[:2]
+    )
+    if whole and positions is not None and not positions[..., 0].any():
+        # Assisted generation feeds the whole prompt again.
+        warnings.warn("Foveal emptied a cache, since this call starts over", stacklevel=1)
+        cache.reset()
     rows = next((layer.rows for layer in cache.layers if isinstance(layer, IndexLayer)), 0)
-    if 0 < rows < batch and batch % rows == 0:
-        cache.batch_repeat_interleave(batch // rows)
+    if 0 < rows < len(new) and len(new) % rows == 0:  # Inputs are repeated for beams and samples.
+        order: Any = torch.arange(rows).repeat_interleave(len(new) // rows)
+        cache.reorder_cache(order)

@@ -15,7 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixin
 
 from foveal.hf.attention import Result, is_causal
-from foveal.hf.masks import build_mask
+from foveal.hf.cache import holds_every_key
+from foveal.hf.masks import binds, build_mask
 from foveal.ops.native import lib
 from foveal.ops.storage import DTYPES
 
@@ -36,7 +37,7 @@ class _Call:
 class _WatchedLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any) -> Any:
         if (call := options.get("kwargs")) is not None:
-            call["foveal_watched"] = id(self)
+            call["foveal_watched"] = self
         return super().update(key_states, value_states)
 
 
@@ -82,7 +83,10 @@ def survey(decoder: PreTrainedModel) -> list[str | None]:
     with _surveying(decoder):
         try:
             cache = DynamicCache(config=decoder.config)
-            cache.layers = [_WatchedLayer() if type(x) is DynamicLayer else x for x in cache.layers]
+            cache.layers = [
+                _WatchedLayer() if holds_every_key(layer, decoder.config) else layer
+                for layer in cache.layers
+            ]
             tokens = torch.zeros(1, 2, dtype=torch.long)
             decoder(input_ids=tokens, cache=cache, use_cache=True, foveal_calls=calls)
         except Exception as error:  # Whatever it was, the model's own attention is safe.
@@ -99,6 +103,8 @@ def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
     call = own[0]
     if not is_causal(call.module, call.kwargs):
         return "attention is not causal"
+    if not binds(call.kwargs.get("sliding_window"), getattr(call.module, "config", None)):
+        call.kwargs.pop("sliding_window", None)
     rules = [
         _RULES.get(name, f"the attention option {name}")
         for name, option in call.kwargs.items()
@@ -110,11 +116,12 @@ def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
         return "sliding window"
     if call.mask is not None:
         return "the mask is more than causality and padding"
-    if call.kwargs.get("foveal_watched") != id(layer):
+    watched: Any = call.kwargs.get("foveal_watched")
+    if watched is not layer:
         return "the layer does not hand its cache to attention"
-    if call.key is not layer.keys or call.value is not layer.values:
+    if call.key is not watched.keys or call.value is not watched.values:
         return "the layer changes its keys or values after caching them"
-    if sum(other.key is layer.keys for other in calls) > 1:
+    if sum(other.key is watched.keys for other in calls) > 1:
         return "other layers share this layer's keys"
     if call.key.shape != call.value.shape or call.key.shape[-1] > lib.MAX_WIDTH:
         return f"keys of size {call.key.shape[-1]} with values of size {call.value.shape[-1]}"

@@ -26,6 +26,12 @@ class Tally:
 
     exact: int = 0
     visible: int = 0
+    bytes_read: int = 0
+
+    def add(self, exact: int, visible: int, bytes_read: int) -> None:
+        self.exact += exact
+        self.visible += visible
+        self.bytes_read += bytes_read
 
 
 @overload
@@ -125,6 +131,5 @@ def attend(
         address(exact),
     )
     if tally is not None:
-        tally.exact += counts[0]
-        tally.visible += counts[1]
+        tally.add(*counts)
     return (out if rows is query else out.to(query.dtype)), exact

@@ -74,13 +74,14 @@ def scan(queries: Tensor, keys: Codes) -> tuple[Tensor, Tensor]:
 
 def usable_blocks(keys: Codes, values: Codes, visible: Tensor) -> Tensor:
     """The blocks whose codes will do, bool [blocks], given bool [blocks, BLOCK]."""
-    step: Tensor = values.step.norm(dim=-1)
+    step = values.step.norm(dim=-1)
     spread = (values.rows - values.rows.mean(1, keepdim=True)).norm(dim=-1)
     blurred = (spread + 1e-15 < step).sum(-1) > BLOCK // 2
     step = step[:, 0]
     fine = visible.all(-1) & step.isfinite() & ~blurred
     finite = keys.rows.isfinite().flatten(1).all(-1)
-    return fine & finite & (step <= COARSE_VALUES * step[fine].median())
+    usable: Tensor = fine & finite & (step <= COARSE_VALUES * step[fine].median())
+    return usable
 
 
 def select(

@@ -1,41 +1,19 @@
 """The memory behind an index. native/layout.h gives the layout of its bytes."""
 
-import contextlib
-import math
-import mmap
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from foveal.ops.memory import allocate
 from foveal.ops.native import lib
 
 BLOCK = lib.BLOCK
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # In the order of the C++ enum.
-_HUGE_PAGE = 2 << 20
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
-
-
-def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An uninitialised tensor that costs memory only as it is written, on huge pages if large.
-
-    Huge pages spare the page-table walks that scattered reads of a long cache would pay.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        # Not an inference tensor, which could not be changed outside inference mode.
-        with torch.inference_mode(False):
-            return torch.empty(shape, dtype=dtype, device="cpu")
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # The kernel may be built without them.
-        region.madvise(mmap.MADV_HUGEPAGE)
-    with torch.inference_mode(False):
-        raw = torch.frombuffer(region, dtype=torch.uint8)
-        start = -raw.data_ptr() % _HUGE_PAGE
-        return raw[start : start + size].view(dtype).view(shape)
 
 
 @dataclass(frozen=True)

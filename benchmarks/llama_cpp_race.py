@@ -1,0 +1,54 @@
+"""`foveal bench` with llama.cpp at Q8_0 in the same run. Needs the `peers` and `plot` extras."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import FOLDER, GRANITE
+from gguf_export import export
+from llama_cpp_runner import LlamaRunner
+
+from foveal.cli.bench import ENGINES, print_timings
+from foveal.engine.bench import machine, own_entrants, race, sample_ids
+from foveal.engine.checkpoint import Checkpoint
+from foveal.engine.plot import plot
+
+# Flash attention and the cache's type. A quantised value cache needs flash attention.
+PEERS = {
+    "llama.cpp": (False, "f16"),
+    "llama.cpp-flash": (True, "f16"),
+    "llama.cpp-flash-q8": (True, "q8_0"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 4096, 12288])
+    everyone = [*ENGINES, *PEERS]
+    parser.add_argument("--engines", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+
+    gguf = FOLDER / f"{Path(args.model).name}-q8_0.gguf"
+    if not gguf.exists():
+        export(args.model, gguf)
+    ids = sample_ids(Checkpoint(args.model), max(args.lengths))
+    entrants = own_entrants(args.model, "int8", 0.01)
+    for name, settings in PEERS.items():
+        entrants[name] = partial(LlamaRunner, str(gguf), len(ids), args.threads, *settings)
+
+    title, timings = f"{args.model}\n{machine()}", []
+    for timing in race({name: entrants[name] for name in args.engines}, ids, args.lengths):
+        timings.append(timing)
+        if timing.engine == args.engines[-1]:  # A long run shows each length as it ends.
+            print_timings(title, timings[-len(args.engines) :])
+    if args.plot:
+        plot(timings, title, args.plot)
+
+
+if __name__ == "__main__":
+    main()

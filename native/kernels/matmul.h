@@ -1,0 +1,112 @@
+// A strip of a weight matrix times a list of inputs. Each input's arithmetic is the same however
+// many come with it, so decoding and prefill agree to the bit.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace foveal::FOVEAL_TARGET {
+
+constexpr int kStripVectors = kStrip / kLanes;
+constexpr int kWeightsAhead = 2048;  // Bytes; the hardware's prefetcher stops at each page.
+
+// With Streaming, the weights come from memory and not from the cache.
+template <int Rows, bool Streaming>
+FOVEAL_INLINE void multiply_int8(const WeightGroup* weights, int groups,
+                                 const std::byte* const* inputs, float* out) {
+  F totals[Rows][kStripVectors] = {};
+  for (int group = 0; group < groups; ++group) {
+    const WeightGroup& w = weights[group];
+    const InputGroup* x[Rows];
+    ByteSums sums[Rows][kStripVectors];
+    FOVEAL_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      x[r] = reinterpret_cast<const InputGroup*>(inputs[r]) + group;
+      for (ByteSums& sum : sums[r]) sum.start(I{} + read<int32_t>(x[r]->offsets));
+    }
+    if (Streaming) prefetch(w.scales[0] + kWeightsAhead, sizeof w.scales);
+    FOVEAL_UNROLL
+    for (int step = 0; step < kGroup / 4; ++step) {
+      if (Streaming) prefetch(w.levels[step][0] + kWeightsAhead, sizeof w.levels[0]);
+      FOVEAL_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) {
+        const I levels = read<I>(w.levels[step][v * kLanes]);
+        FOVEAL_UNROLL
+        for (int r = 0; r < Rows; ++r) sums[r][v].add(levels, I{} + read<int32_t>(x[r]->levels + 4 * step));
+      }
+    }
+    FOVEAL_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) {
+      const I scales = load_byte_pairs(w.scales[v * kLanes]);
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        totals[r][v] = fma(to_float(sums[r][v].total(scales)), splat(x[r]->scale), totals[r][v]);
+      }
+    }
+  }
+  const float* scales = reinterpret_cast<const float*>(weights + groups);
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    FOVEAL_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) {
+      store(out + r * kStrip + v * kLanes, totals[r][v] * load(scales + v * kLanes));
+    }
+  }
+}
+
+template <int Rows>
+void multiply_floats(const Matrix& matrix, int output, const std::byte* const* inputs, float* out) {
+  const float* weights[4];
+  for (int k = 0; k < 4; ++k) {
+    weights[k] = reinterpret_cast<const float*>(matrix.data) +
+                 int64_t(smaller(output + k, matrix.outputs - 1)) * matrix.inputs;
+  }
+  F sums[Rows][4] = {};
+  for (int c = 0; c < matrix.inputs; c += kLanes) {
+    FOVEAL_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      if (Rows == 1) __builtin_prefetch(weights[k] + 4 * matrix.inputs + c);
+      const F w = load(weights[k] + c);
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        sums[r][k] = fma(w, load(reinterpret_cast<const float*>(inputs[r]) + c), sums[r][k]);
+      }
+    }
+  }
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) write(out + r * kStrip, sum_each(sums[r]));
+}
+
+inline void multiply(const Matrix& matrix, int strip, const std::byte* const* inputs, int count,
+                     float* out) {
+  const int first = strip * kStrip;
+  if (matrix.int8) {
+    const auto* weights =
+        reinterpret_cast<const WeightGroup*>(matrix.data + strip * strip_bytes(matrix.inputs));
+    const int groups = groups_for(matrix.inputs);
+    int i = 2 - count % 2;
+    i == 1 ? multiply_int8<1, true>(weights, groups, inputs, out)
+           : multiply_int8<2, true>(weights, groups, inputs, out);
+    for (; i < count; i += 2) multiply_int8<2, false>(weights, groups, inputs + i, out + i * kStrip);
+  } else {
+    in_groups<3>(count, [&](auto rows, int i) {
+      for (int k = 0; k < kStrip; k += 4) {
+        multiply_floats<rows.value>(matrix, first + k, inputs + i, out + i * kStrip + k);
+      }
+    });
+  }
+  if (!matrix.bias) return;
+  const int outputs = smaller(matrix.outputs - first, kStrip);
+  for (int i = 0; i < count; ++i) {
+    for (int k = 0; k < outputs; ++k) out[i * kStrip + k] += matrix.bias[first + k];
+  }
+}
+
+inline void apply_gate(const float* gate, float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F x = load(gate + i), small = exp2(abs(x) * -1.44269504f);
+    const F sigmoid = choose(x < 0.f, small, splat(1)) / (1.f + small);
+    store(values + i, x * sigmoid * load(values + i));
+  }
+}
+
+}  // namespace foveal::FOVEAL_TARGET

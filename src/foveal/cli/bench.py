@@ -1,0 +1,84 @@
+"""`foveal bench`"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from foveal.cli import options
+from foveal.cli.console import ReadingProgress, print_table
+from foveal.errors import FovealError
+
+if TYPE_CHECKING:
+    from foveal.engine.bench import Timing
+
+ENGINES = ("foveal", "dense", "transformers")
+_COLUMNS = ["engine", "tokens", "prefill\ntokens/s", "decode\ntokens/s", "peak\nMB"]
+_COLUMNS += ["cache\nkB/token", "read\nMB/token", "share of\nbandwidth"]
+
+
+def bench(
+    model: options.Model = options.DEFAULT_MODEL,
+    lengths: Annotated[str, typer.Option(help="Context lengths, with commas.")] = "512,2048,4096",
+    engines: Annotated[
+        str, typer.Option(help="dense is Foveal at threshold 0; transformers is unmodified.")
+    ] = ",".join(ENGINES),
+    weights: options.Weights = "int8",
+    threshold: options.Threshold = options.DEFAULT_THRESHOLD,
+    threads: options.Threads = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the speeds in this file.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time reading and writing against context length."""
+    contexts = [int(part) if part.strip().isdecimal() else 0 for part in lengths.split(",")]
+    if not all(0 < context < 1 << 24 for context in contexts):
+        raise FovealError(f"--lengths takes token counts such as 512,4096, not {lengths!r}")
+    names = [name.strip() for name in engines.split(",")]
+    if not set(names) <= set(ENGINES):
+        raise FovealError(f"--engines takes some of {','.join(ENGINES)}, not {engines!r}")
+
+    options.start_torch(threads)
+    from foveal.engine import bench as engine
+    from foveal.engine import plot as plotting
+    from foveal.engine.checkpoint import Checkpoint
+
+    if plot:
+        plotting.check_plot(plot)
+    ids = engine.sample_ids(Checkpoint(model), max(contexts))
+    entrants = engine.own_entrants(model, weights, threshold)
+    with ReadingProgress(max(contexts)) as progress:
+        chosen = {name: entrants[name] for name in names}
+        timings = list(engine.race(chosen, ids, contexts, progress.update))
+
+    title = f"{model}, {weights}, threshold {threshold:g}\n{engine.machine()}"
+    if as_json:
+        rows = [{**asdict(timing), "bandwidth_share": timing.bandwidth_share} for timing in timings]
+        setup = {"model": model, "weights": weights, "threshold": threshold}
+        print(json.dumps({**setup, "machine": engine.machine(), "timings": rows}))
+    else:
+        print_timings(title, timings)
+    if plot:
+        plotting.plot(timings, title, plot)
+
+
+def print_timings(title: str, timings: Sequence["Timing"]) -> None:
+    def scaled(value: float | None, unit: float, form: str) -> str:
+        return "" if value is None else format(value / unit, form)
+
+    rows = [
+        [
+            timing.engine,
+            str(timing.tokens),
+            f"{timing.tokens / timing.prefill_seconds:.1f}",
+            f"{1 / timing.decode_seconds:.2f}",
+            scaled(timing.peak_memory, 1e6, ".0f"),
+            scaled(timing.cache_bytes_per_token, 1e3, ".1f"),
+            scaled(timing.bytes_read_per_token, 1e6, ".0f"),
+            scaled(timing.bandwidth_share, 1, ".0%"),
+        ]
+        for timing in timings
+    ]
+    print_table(f"{title}; memory reads at {timings[-1].bandwidth / 1e9:.1f} GB/s", _COLUMNS, rows)

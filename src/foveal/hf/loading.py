@@ -1,0 +1,50 @@
+"""Loads a causal LM set up for this CPU."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from foveal.errors import FovealError
+from foveal.hf.fused import fuse
+from foveal.hf.quantize import quantize_model
+from foveal.hf.state import decoder_of
+
+
+def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
+    """float32 by default whatever the checkpoint holds: most CPUs emulate bfloat16, slowly."""
+    model: PreTrainedModel
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise.
+        raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+    return model.requires_grad_(False)
+
+
+def load_fast(name: str, int8: bool) -> PreTrainedModel:
+    """With native layers where the family has them, but not yet enabled."""
+    # In the checkpoint's own type the tensors map its file, and take no memory until they are read.
+    model = load_plain(name, "auto" if int8 else torch.float32)
+    if int8:
+        quantize_model(model)
+        _widen_the_rest(model)
+    fuse(decoder_of(model))
+    return model
+
+
+def _widen_the_rest(model: Any) -> None:
+    narrow = (torch.float16, torch.bfloat16)
+    derived = [name for name, x in model.named_non_persistent_buffers() if x.dtype in narrow]
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():  # Always a copy, which lets go of the file.
+            tensor.data = tensor.data.to(torch.float32, copy=True)
+    for config in (model.config, decoder_of(model).config):
+        config.dtype = torch.float32
+    if derived:  # These were computed in 16 bits. A model with untouched weights has them in 32.
+        with no_init_weights():
+            blank = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        for name in derived:
+            model.get_buffer(name).copy_(blank.get_buffer(name))

@@ -1,0 +1,97 @@
+"""Replaces a model's weights with int8 ones, a tensor at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+from transformers.pytorch_utils import Conv1D
+
+from foveal.hf.describe import is_silu
+from foveal.nn.int8 import Int8Embedding, Int8Experts, Int8Linear
+from foveal.ops.int8 import Int8Matrix, quantize
+from foveal.ops.memory import MappedFiles, allocate
+from foveal.ops.native import lib
+
+
+def quantize_model(model: Any) -> None:
+    """Covers linear layers, the head, the token embedding and gated experts. Tied weights stay one.
+
+    Routers keep their floats: they are small, and rounding them would flip close choices.
+    """
+    targets = list(_targets(model))
+    shapes = {id(weight): _shapes(module, weight) for *_, module, weight in targets}
+    sizes = {key: sum(lib.packed_bytes(*shape) for shape in own) for key, own in shapes.items()}
+    # One region, so that even small matrices lie on huge pages.
+    room = allocate((sum(sizes.values()),), torch.uint8).split(list(sizes.values()))
+    free = dict(zip(sizes, room, strict=True))
+    files = MappedFiles()
+    done: dict[int, Int8Matrix] = {}
+    while targets:  # Popped, so that each original is freed as soon as it is replaced.
+        parent, name, module, weight = targets.pop()
+        key = id(weight)
+        replacement: nn.Module
+        if weight.ndim == 3:
+            replacement = _experts(module, free[key], files)
+        else:
+            transposed = type(module) is Conv1D
+            if key not in done:
+                done[key] = quantize(weight.T if transposed else weight, free[key])
+                files.release(weight)
+            if type(module) is nn.Embedding:
+                replacement = Int8Embedding(done[key])
+            else:
+                replacement = Int8Linear(done[key], module.bias, transposed)
+        setattr(parent, name, replacement.eval())
+
+
+def _targets(model: Any) -> Iterator[tuple[nn.Module, str, Any, Tensor]]:
+    embedding = model.get_input_embeddings()
+    for path, module in model.named_modules():
+        parent, _, name = path.rpartition(".")
+        routes = name == "gate" or "router" in path
+        table = module is embedding and type(module) is nn.Embedding and module.max_norm is None
+        if table or (type(module) in (nn.Linear, Conv1D) and not routes):
+            yield model.get_submodule(parent), name, module, module.weight
+        elif _is_gated_experts(module):
+            yield model.get_submodule(parent), name, module, module.down_proj
+
+
+def _is_gated_experts(module: nn.Module) -> bool:
+    """Whether it is transformers' usual stack of SiLU-gated experts, with nothing added."""
+    return (
+        {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and getattr(type(module), "_apply_gate", None) is _default_apply_gate
+        and getattr(module, "is_concatenated", True)
+        and not getattr(module, "is_transposed", True)
+        and is_silu(getattr(module, "act_fn", None))
+    )
+
+
+def _shapes(module: nn.Module, weight: Tensor) -> list[tuple[int, int]]:
+    if weight.ndim == 3:
+        count, channels, inner = weight.shape
+        return [(inner, channels), (inner, channels), (channels, inner)] * count
+    rows, columns = weight.shape
+    return [(columns, rows) if type(module) is Conv1D else (rows, columns)]
+
+
+def _experts(module: Any, room: Tensor, files: MappedFiles) -> Int8Experts:
+    count, channels, inner = module.down_proj.shape
+    experts = Int8Experts(room.view(count, -1), channels, inner)
+    for matrices, gate_up, down in zip(
+        experts.experts, module.gate_up_proj, module.down_proj, strict=True
+    ):
+        for matrix, weight in zip(matrices, (*gate_up.chunk(2), down), strict=True):
+            quantize(weight, matrix.data)
+    files.release(module.gate_up_proj)
+    files.release(module.down_proj)
+    return experts
+
+
+def weight_format(model: nn.Module) -> str:
+    """"int8" if any weights are, or else their floating-point type."""
+    if any(isinstance(module, Int8Linear) for module in model.modules()):
+        return "int8"
+    return str(next(model.parameters()).dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""PyTorch modules that need nothing from transformers."""

@@ -1,0 +1,67 @@
+"""Runs a stack of decoder layers in native code, against their KV indexes."""
+
+from torch import Tensor
+
+from foveal.ops.attend import Tally
+from foveal.ops.checks import checked_mask
+from foveal.ops.index import KVIndex
+from foveal.ops.native import address, lib
+
+# Vectors in one native call: enough to reuse each weight, few enough to bound the scratch memory.
+CHUNK = 512
+
+
+def run_layers(
+    layers: list[lib.Layer],
+    indexes: list[KVIndex],
+    hidden: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    threshold: float,
+    key_mask: Tensor | None,
+    tally: Tally,
+) -> Tensor:
+    """Appends the new tokens to each layer's index, and returns the last layer's output.
+
+    indexes: all of one length, and shaped for their layers and the batch
+    hidden: float32 [batch, tokens, channels]
+    cos, sin: float32 [batch or 1, tokens, head_dim]
+    key_mask: bool [batch, earlier tokens + tokens]
+    """
+    batch, tokens, _ = hidden.shape
+    key_mask = checked_mask(key_mask, batch, len(indexes[0]) + tokens)
+    out = hidden.new_empty(hidden.shape).copy_(hidden)
+    step = max(CHUNK // batch, 1)
+    total = len(indexes[0]) + tokens
+    for index in indexes:
+        index._reserve(total)
+    for start in range(0, tokens, step):
+        part = slice(start, start + step)
+        chunk = out[:, part].contiguous()
+        angles = [x[:, part].expand(batch, -1, -1).contiguous() for x in (cos, sin)]
+        length, count = len(indexes[0]), chunk.shape[1]
+        mask = None if key_mask is None else key_mask[:, : length + count].contiguous()
+        done = 0
+        while True:
+            storages = [index._storage for index in indexes[done:]]
+            ran, *counts = lib.run_layers(
+                layers[done:],
+                [storage.handle for storage in storages],
+                address(chunk),
+                address(angles[0]),
+                address(angles[1]),
+                count,
+                length,
+                address(mask),
+                threshold,
+            )
+            tally.add(*counts)
+            done += ran
+            if done == len(layers):
+                break
+            indexes[done]._widen()
+        for index in indexes:
+            index._length += count
+        out[:, part] = chunk
+    return out

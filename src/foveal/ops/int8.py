@@ -1,0 +1,106 @@
+"""Matrices of int8 weights, and products with them. native/weights.h gives the format.
+
+Every 16 weights share a scale. Inputs are rounded to int8 as they come, with a scale for every 32
+channels, so an outlier channel costs precision in its own group only.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveal.errors import FovealError
+from foveal.ops.native import address, lib
+from foveal.ops.memory import allocate
+from foveal.ops.storage import DTYPES
+
+
+@dataclass(frozen=True)
+class Int8Matrix:
+    data: Tensor  # uint8 [lib.packed_bytes(outputs, inputs)]
+    outputs: int
+    inputs: int
+
+    def describe(self, bias: Tensor | None = None) -> lib.Matrix:
+        """For the kernels. It holds addresses, so the tensors must outlive it."""
+        if not self.data.is_cpu:
+            raise FovealError(f"int8 weights run on the CPU only, not on {self.data.device}")
+        return lib.Matrix(self.data.data_ptr(), address(bias), self.outputs, self.inputs, True)
+
+
+def quantize(weight: Tensor, out: Tensor | None = None) -> Int8Matrix:
+    """Rounds [outputs, inputs] of any 16- or 32-bit float type, into `out` if given."""
+    outputs, inputs = weight.shape
+    if out is None:
+        out = allocate((lib.packed_bytes(outputs, inputs),), torch.uint8)
+    weight = weight.contiguous()
+    lib.pack(weight.data_ptr(), DTYPES.index(weight.dtype), outputs, inputs, out.data_ptr())
+    return Int8Matrix(out, outputs, inputs)
+
+
+def dequantize(matrix: Int8Matrix, rows: Tensor | None = None) -> Tensor:
+    """The given rows, or all, as float32 [..., inputs]."""
+    rows = torch.arange(matrix.outputs) if rows is None else _checked(rows, matrix.outputs, "row")
+    out = torch.empty(*rows.shape, matrix.inputs, dtype=torch.float32)
+    lib.unpack(matrix.describe(), rows.data_ptr(), rows.numel(), out.data_ptr())
+    return out
+
+
+def linear(x: Tensor, matrix: Int8Matrix, bias: Tensor | None = None) -> Tensor:
+    """[..., inputs] to [..., outputs]. A call that needs gradients leaves `x` unrounded."""
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return torch.nn.functional.linear(x, dequantize(matrix).to(x.dtype), bias)
+    rows = _floats(x, matrix.inputs)
+    bias = None if bias is None else _floats(bias, matrix.outputs)
+    out = rows.new_empty(*x.shape[:-1], matrix.outputs)
+    lib.linear(matrix.describe(bias), address(rows), rows.numel() // matrix.inputs, address(out))
+    return out.to(x.dtype)
+
+
+def mix_experts(
+    x: Tensor, experts: list[tuple[Int8Matrix, ...]], chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """The weighted sum of down(silu(gate(x)) * up(x)) over each token's experts.
+
+    x: [tokens, channels]
+    experts: the gate, up and down matrices of each
+    chosen, weights: [tokens, top_k]
+    """
+    if x.ndim != 2 or chosen.shape != weights.shape or chosen.shape[:-1] != x.shape[:1]:
+        raise FovealError(
+            f"experts take [tokens, channels] and two of [tokens, top_k], not "
+            f"{list(x.shape)}, {list(chosen.shape)} and {list(weights.shape)}"
+        )
+    chosen = _checked(chosen, len(experts), "expert")
+    out = torch.zeros(x.shape, dtype=torch.float32)
+    if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+        for number in chosen.unique().tolist():
+            gate, up, down = experts[number]
+            token, slot = (chosen == number).nonzero(as_tuple=True)
+            hidden = torch.nn.functional.silu(linear(x[token], gate)) * linear(x[token], up)
+            out.index_add_(0, token, (linear(hidden, down) * weights[token, slot, None]).float())
+    else:
+        top_k = chosen.shape[1]
+        rows, weights = _floats(x, experts[0][0].inputs), _floats(weights, top_k)
+        table = [lib.Expert(*(matrix.describe() for matrix in expert)) for expert in experts]
+        lib.add_experts(
+            table, address(rows), len(rows), address(chosen), address(weights), top_k, address(out)
+        )
+    return out.to(x.dtype)
+
+
+def _floats(x: Tensor, channels: int) -> Tensor:
+    if x.shape[-1:] != (channels,) or not x.is_cpu:
+        raise FovealError(f"expected [..., {channels}] on the CPU, not {list(x.shape)} on {x.device}")
+    return x.float().resolve_neg().contiguous()
+
+
+def _checked(numbers: Tensor, count: int, what: str) -> Tensor:
+    if numbers.is_floating_point():
+        raise TypeError(f"{what} numbers must be integers, not {numbers.dtype}")
+    numbers = numbers.to("cpu", torch.long).contiguous()
+    if numbers.numel():
+        low, high = map(int, numbers.aminmax())
+        if low < 0 or high >= count:
+            raise IndexError(f"{what} {low if low < 0 else high} is not among the {count}")
+    return numbers

@@ -1,0 +1,49 @@
+"""Getting memory from the operating system, and giving it back."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An uninitialised tensor that costs memory only as it is written, on huge pages if large.
+
+    Huge pages spare the page-table walks that scattered reads of a long cache would pay.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        # Not an inference tensor, which could not be changed outside inference mode.
+        with torch.inference_mode(False):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # The kernel may be built without them.
+        region.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        raw = torch.frombuffer(region, dtype=torch.uint8)
+        start = -raw.data_ptr() % _HUGE_PAGE
+        return raw[start : start + size].view(dtype).view(shape)
+
+
+class MappedFiles:
+    """The files that this process has mapped, as checkpoints are. Only Linux tells."""
+
+    def __init__(self) -> None:
+        maps = Path("/proc/self/maps")
+        rows = [line.split() for line in maps.read_bytes().splitlines()] if maps.exists() else []
+        spans = (row[0].split(b"-") for row in rows if row[4] != b"0")  # Those with an inode.
+        self._spans = [(int(start, 16), int(end, 16)) for start, end in spans]
+
+    def release(self, tensor: Tensor) -> None:
+        """Drops a read-only tensor's pages if a file backs them; reading brings them back."""
+        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0 and any(low <= start and start + size <= high for low, high in self._spans):
+            advise = ctypes.CDLL(None).madvise
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
