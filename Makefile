@@ -44,7 +44,8 @@ sanitize: install
 		--target build/asan/site -Cbuild-dir=build/asan/native -Cinstall.strip=false \
 		-Ccmake.define.FOVEAL_SANITIZE=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site tests/ops
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site \
+		tests/ops tests/hf/test_fused.py
 
 clean:
 	rm -rf $(VENV) build dist

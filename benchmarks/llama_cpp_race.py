@@ -1,4 +1,7 @@
-"""`foveal bench` with llama.cpp at Q8_0 in the same run. Needs the `peers` and `plot` extras."""
+"""`foveal bench` with llama.cpp at Q8_0 in the same run. Needs the `peers` and `plot` extras.
+
+llama.cpp fills its whole cache at start-up, so compare peak memory at the longest length only.
+"""
 
 import argparse
 from functools import partial
@@ -25,7 +28,7 @@ PEERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 4096, 12288])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 4096, 12352])
     everyone = [*ENGINES, *PEERS]
     parser.add_argument("--engines", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--threads", type=int, default=2)

@@ -247,7 +247,8 @@ class Attention {
     int64_t bytes = exact * 2 * width * element_bytes(keys_.index.storage);
     if (job.coded) {
       bytes += job.blocks * (record_bytes(width) - value_bytes(width));
-      for (int i = 0; i < job.spans; ++i) bytes += *job.partials[i].value_blocks * value_bytes(width);
+      for (int i = 0; i < job.spans; ++i)
+        bytes += *job.partials[i].value_blocks * value_bytes(width);
     }
     bytes_read_ += bytes;
   }

@@ -17,7 +17,8 @@ void normalise(const Norm& norm, const float* x, int size, float* out) {
 }
 
 // Normalises each of the heads if asked to, and applies the rotary embedding.
-void place_heads(const Norm& norm, const float* cos, const float* sin, int dim, int heads, float* x) {
+void place_heads(const Norm& norm, const float* cos, const float* sin, int dim, int heads,
+                 float* x) {
   const int half = dim / 2;
   for (int head = 0; head < heads; ++head, x += dim) {
     if (norm.weight) normalise(norm, x, dim, x);
@@ -87,9 +88,9 @@ bool add_attention(const Layer& layer, const Index& index, const Step& step, Cou
   }
 
   float* attended = floats(memory.attended, vectors * query_size);
-  const Counts seen = attention({index, step.length + step.tokens, step.mask},
-                                heads_at(qkv, query_size, stride), layer.attention_scale,
-                                step.threshold, heads_at(attended, query_size, query_size), nullptr);
+  const Counts seen = attention(
+      {index, step.length + step.tokens, step.mask}, heads_at(qkv, query_size, stride),
+      layer.attention_scale, step.threshold, heads_at(attended, query_size, query_size), nullptr);
   counts.exact += seen.exact;
   counts.visible += seen.visible;
   counts.bytes += seen.bytes;
@@ -113,7 +114,8 @@ void add_feed_forward(const Layer& layer, int64_t vectors, float* hidden, Memory
   const Inputs normed(layer.experts[0].gate, vectors, memory.inputs);
   std::optional<Inputs> unrounded;  // Rounding the router's input would flip close choices.
   if (layer.router) unrounded.emplace(*layer.router, vectors, memory.router_inputs);
-  read_hidden(layer.before_experts, hidden, channels, normed, unrounded ? &*unrounded : nullptr, memory);
+  read_hidden(layer.before_experts, hidden, channels, normed, unrounded ? &*unrounded : nullptr,
+              memory);
 
   std::vector<int64_t> experts(vectors * top_k, 0);
   std::vector<float> weights(vectors * top_k, layer.residual_scale);

@@ -56,10 +56,10 @@ struct Tile {
 
 // Softmax over a part of the keys: the output is total / sum, and weights are 2^(score - max).
 struct Partial {
-  float *max, *sum;  // [rows]
-  float* total;      // [rows][width]
+  float *max, *sum;       // [rows]
+  float* total;           // [rows][width]
   int64_t* value_blocks;  // How many blocks' value codes `attend` read.
-  float* scratch;    // scratch_floats() of them.
+  float* scratch;         // scratch_floats() of them.
 };
 
 // Enough for either dense kernel, since one falls back on the other, and for `attend`.

@@ -58,7 +58,9 @@ static inline bool contains(const KeySet& keys, int key) {
 static inline int element_bytes(Storage storage) { return storage == Storage::kFloat32 ? 4 : 2; }
 
 // The end of a record, which is not read for a light block.
-static inline int64_t value_bytes(int width) { return 2 * width * sizeof(float) + kBlock * width / 2; }
+static inline int64_t value_bytes(int width) {
+  return 2 * width * sizeof(float) + kBlock * width / 2;
+}
 
 static inline int64_t record_bytes(int width) {
   return sizeof(BlockHeader) + 5 * width * sizeof(float) + kBlock * width + kBlock;

@@ -32,7 +32,8 @@ class Inputs {
 
   // Sets `count` channels of vector i, from the start of a group on.
   void set(int64_t i, const float* channels, int count, int group = 0) const {
-    kernels().prepare_input(matrix_, channels, count, rows_[i] + group * input_group_bytes(matrix_));
+    kernels().prepare_input(matrix_, channels, count,
+                            rows_[i] + group * input_group_bytes(matrix_));
   }
 
   // Sets all vectors from [size()][inputs].

@@ -72,46 +72,73 @@ void bind_index(nb::module_& m) {
 }
 
 void bind_weights(nb::module_& m) {
-  m.def("packed_bytes", [](int outputs, int inputs) { return strips_for(outputs) * strip_bytes(inputs); });
+  m.def("packed_bytes",
+        [](int outputs, int inputs) { return strips_for(outputs) * strip_bytes(inputs); });
 
-  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, uintptr_t data, uintptr_t bias, int outputs, int inputs, bool int8) {
-    *self = {at<std::byte>(data), at<float>(bias), outputs, inputs, int8};
-  });
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, uintptr_t data, uintptr_t bias, int outputs, int inputs, bool int8) {
+             *self = {at<std::byte>(data), at<float>(bias), outputs, inputs, int8};
+           });
   nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix>());
 
-  m.def("pack", [](uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
-    pack(at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
-  }, without_gil);
-  m.def("unpack", [](const Matrix& matrix, uintptr_t rows, int64_t count, uintptr_t out) {
-    unpack(matrix, at<int64_t>(rows), count, at<float>(out));
-  }, without_gil);
-  m.def("linear", [](const Matrix& matrix, uintptr_t input, int64_t count, uintptr_t out) {
-    linear(matrix, at<float>(input), count, at<float>(out));
-  }, without_gil);
-  m.def("add_experts", [](const Experts& experts, uintptr_t input, int64_t count, uintptr_t chosen, uintptr_t weights, int top_k, uintptr_t out) {
-    Workspace memory;
-    const Inputs inputs(experts[0].gate, count, memory);
-    inputs.set_all(at<float>(input));
-    add_experts(experts, inputs, {at<int64_t>(chosen), at<float>(weights), top_k}, at<float>(out));
-  }, without_gil);
+  m.def(
+      "pack",
+      [](uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
+        pack(at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
+      },
+      without_gil);
+  m.def(
+      "unpack",
+      [](const Matrix& matrix, uintptr_t rows, int64_t count, uintptr_t out) {
+        unpack(matrix, at<int64_t>(rows), count, at<float>(out));
+      },
+      without_gil);
+  m.def(
+      "linear",
+      [](const Matrix& matrix, uintptr_t input, int64_t count, uintptr_t out) {
+        linear(matrix, at<float>(input), count, at<float>(out));
+      },
+      without_gil);
+  m.def(
+      "add_experts",
+      [](const Experts& experts, uintptr_t input, int64_t count, uintptr_t chosen,
+         uintptr_t weights, int top_k, uintptr_t out) {
+        Workspace memory;
+        const Inputs inputs(experts[0].gate, count, memory);
+        inputs.set_all(at<float>(input));
+        add_experts(experts, inputs, {at<int64_t>(chosen), at<float>(weights), top_k},
+                    at<float>(out));
+      },
+      without_gil);
 }
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, uintptr_t weight, float epsilon) {
     *self = {at<float>(weight), epsilon};
   });
-  nb::class_<Layer>(m, "Layer").def(
-      nb::init<Norm, Norm, Norm, Norm, std::array<Matrix, 3>, Matrix, std::optional<Matrix>, Experts, int, float, float>(),
-      "before_attention"_a, "query_norm"_a, "key_norm"_a, "before_experts"_a, "qkv"_a, "output"_a, "router"_a.none(), "experts"_a, "top_k"_a, "attention_scale"_a, "residual_scale"_a);
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<Norm, Norm, Norm, Norm, std::array<Matrix, 3>, Matrix, std::optional<Matrix>,
+                    Experts, int, float, float>(),
+           "before_attention"_a, "query_norm"_a, "key_norm"_a, "before_experts"_a, "qkv"_a,
+           "output"_a, "router"_a.none(), "experts"_a, "top_k"_a, "attention_scale"_a,
+           "residual_scale"_a);
 
   // Returns how many layers ran before any overflowed its index, and the counts.
-  m.def("run_layers", [](const std::vector<const Layer*>& layers, const std::vector<const Index*>& indexes, uintptr_t hidden, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t length, uintptr_t mask, float threshold) {
-    const Step step{at<float>(hidden), at<float>(cos), at<float>(sin), tokens, length, at<bool>(mask), threshold};
-    Counts counts{};
-    size_t done = 0;
-    while (done < layers.size() && run_layer(*layers[done], *indexes[done], step, counts)) ++done;
-    return std::tuple(done, counts.exact, counts.visible, counts.bytes);
-  }, without_gil);
+  m.def(
+      "run_layers",
+      [](const std::vector<const Layer*>& layers, const std::vector<const Index*>& indexes,
+         uintptr_t hidden, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t length,
+         uintptr_t mask, float threshold) {
+        const Step step{at<float>(hidden), at<float>(cos), at<float>(sin), tokens, length,
+                        at<bool>(mask),    threshold};
+        Counts counts{};
+        size_t done = 0;
+        while (done < layers.size() && run_layer(*layers[done], *indexes[done], step, counts))
+          ++done;
+        return std::tuple(done, counts.exact, counts.visible, counts.bytes);
+      },
+      without_gil);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 // The memory layout of weight matrices and of their inputs.
 //
 // AVX2 multiplies bytes into 16-bit sums, and widening after every product would halve its speed.
-// So the 32 channels of a group are summed in 16 bits, as two halves: channels 0 and 1 modulo 4, and
-// the others. Scales hold the norm of each half of the weights to kWeightNorm and of the inputs to
-// kInputNorm, and by Cauchy-Schwarz no sum can overflow.
+// So the 32 channels of a group are summed in 16 bits, as two halves: channels 0 and 1 modulo 4,
+// and the others. Scales hold the norm of each half of the weights to kWeightNorm and of the inputs
+// to kInputNorm, and by Cauchy-Schwarz no sum can overflow.
 #pragma once
 
 #include <cstddef>

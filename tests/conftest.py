@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import foveal
 from foveal.ops.native import lib
 
 
@@ -41,3 +42,15 @@ def tokenizer():
     from helpers.models import SMOL
 
     return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture
+def reload(tmp_path):
+    """Saves a model and opens it with foveal.load, by default with nothing approximated."""
+
+    def reload(model, **options):
+        model.save_pretrained(tmp_path / "model")
+        exact = {"weights": "float32", "threshold": 0, "cache_dtype": torch.float32}
+        return foveal.load(tmp_path / "model", **exact | options)
+
+    return reload

@@ -31,7 +31,8 @@ FOVEAL_INLINE void multiply_int8(const WeightGroup* weights, int groups,
       for (int v = 0; v < kStripVectors; ++v) {
         const I levels = read<I>(w.levels[step][v * kLanes]);
         FOVEAL_UNROLL
-        for (int r = 0; r < Rows; ++r) sums[r][v].add(levels, I{} + read<int32_t>(x[r]->levels + 4 * step));
+        for (int r = 0; r < Rows; ++r)
+          sums[r][v].add(levels, I{} + read<int32_t>(x[r]->levels + 4 * step));
       }
     }
     FOVEAL_UNROLL
@@ -86,7 +87,8 @@ inline void multiply(const Matrix& matrix, int strip, const std::byte* const* in
     int i = 2 - count % 2;
     i == 1 ? multiply_int8<1, true>(weights, groups, inputs, out)
            : multiply_int8<2, true>(weights, groups, inputs, out);
-    for (; i < count; i += 2) multiply_int8<2, false>(weights, groups, inputs + i, out + i * kStrip);
+    for (; i < count; i += 2)
+      multiply_int8<2, false>(weights, groups, inputs + i, out + i * kStrip);
   } else {
     in_groups<3>(count, [&](auto rows, int i) {
       for (int k = 0; k < kStrip; k += 4) {

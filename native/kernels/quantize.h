@@ -58,12 +58,14 @@ void pack_output(const T* row, int inputs, int output, WeightGroup* groups, floa
   for (int group = 0; group < groups_for(inputs); ++group) {
     const F4 needed = scales_at(group) / unit;
     uint8_t* scales = groups[group].scales[output];
-    for (int half = 0; half < 2; ++half) scales[half] = uint8_t(smaller(needed[2 * half], 254.f)) + 1;
+    for (int half = 0; half < 2; ++half)
+      scales[half] = uint8_t(smaller(needed[2 * half], 254.f)) + 1;
     const float a = 1 / (scales[0] * unit), b = 1 / (scales[1] * unit);
     const F inverse = {a, a, b, b, a, a, b, b};
     int8_t levels[kGroup];
     for (int v = 0; v < kGroupVectors; v += 2) {
-      store_int8(levels + v * kLanes, round_to_int(x[v] * inverse), round_to_int(x[v + 1] * inverse));
+      store_int8(levels + v * kLanes, round_to_int(x[v] * inverse),
+                 round_to_int(x[v + 1] * inverse));
     }
     for (int i = 0; i < kGroup / 4; ++i) {
       write(groups[group].levels[i][output], read<uint32_t>(levels + 4 * i) ^ 0x80808080);
@@ -71,7 +73,8 @@ void pack_output(const T* row, int inputs, int output, WeightGroup* groups, floa
   }
 }
 
-inline void pack_strip(const void* rows, Storage storage, int outputs, int inputs, std::byte* strip) {
+inline void pack_strip(const void* rows, Storage storage, int outputs, int inputs,
+                       std::byte* strip) {
   if (outputs < kStrip) __builtin_memset(strip, 0, strip_bytes(inputs));
   auto* groups = reinterpret_cast<WeightGroup*>(strip);
   auto* scales = reinterpret_cast<float*>(groups + groups_for(inputs));
@@ -100,7 +103,8 @@ FOVEAL_INLINE void quantize_group(const F (&x)[kGroupVectors], InputGroup& group
   group.offsets[1] = uint16_t(128 * (total[2] + total[3] + total[6] + total[7]));
 }
 
-inline void prepare_input(const Matrix& matrix, const float* input, int count, std::byte* prepared) {
+inline void prepare_input(const Matrix& matrix, const float* input, int count,
+                          std::byte* prepared) {
   for (int group = 0; group < groups_for(count); ++group) {
     F x[kGroupVectors];
     load_group(input, group * kGroup, count, x);

@@ -11,7 +11,8 @@
 namespace foveal::FOVEAL_TARGET {
 
 extern const Kernels kKernels = {
-    FOVEAL_TARGET_NAME, store_token, encode, scan, select, attend, dense_rows, dense_panels, search, pack_strip, prepare_input, multiply, apply_gate,
+    FOVEAL_TARGET_NAME, store_token, encode,     scan,          select,   attend,     dense_rows,
+    dense_panels,       search,      pack_strip, prepare_input, multiply, apply_gate,
 };
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -46,7 +46,9 @@ FOVEAL_INLINE float largest(F a) {
   return _mm_max_ss(m, _mm_movehdup_ps(m))[0];
 }
 
-FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) { return I(_mm256_cvtepu8_epi16(read<__m128i>(p))); }
+FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
+  return I(_mm256_cvtepu8_epi16(read<__m128i>(p)));
+}
 
 struct ByteSums {
   __m256i pairs = _mm256_setzero_si256();

@@ -93,7 +93,8 @@ struct ByteSums {
   FOVEAL_INLINE void start(I sums) { pairs = Words(sums); }
 
   FOVEAL_INLINE void add(I unsigned_bytes, I bytes) {
-    const Words even = Words(SignedWords(Words(bytes) << 8) >> 8), odd = Words(SignedWords(bytes) >> 8);
+    const Words even = Words(SignedWords(Words(bytes) << 8) >> 8),
+                odd = Words(SignedWords(bytes) >> 8);
     pairs += (Words(unsigned_bytes) & 0xFF) * even + (Words(unsigned_bytes) >> 8) * odd;
   }
 

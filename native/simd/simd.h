@@ -11,7 +11,8 @@
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
 //   sqrt               of four lanes
 //   load_byte_pairs    sixteen bytes, as two 16-bit numbers in each lane
-//   ByteSums           in each lane, two 16-bit sums that wrap: of the first two and of the last two
+//   ByteSums           in each lane, two 16-bit sums that wrap: of the first two and of the last
+//   two
 //                      products of four unsigned bytes with four signed ones. No pair of products
 //                      may leave int16. `total` joins the sums, each times a factor.
 #pragma once

@@ -49,14 +49,46 @@ def packed_bytes(outputs: int, inputs: int, /) -> int: ...
 def pack(rows: int, storage: int, outputs: int, inputs: int, strips: int, /) -> None: ...
 def unpack(matrix: Matrix, rows: int, count: int, out: int, /) -> None: ...
 def linear(matrix: Matrix, input: int, count: int, out: int, /) -> None: ...
-def add_experts(experts: list[Expert], input: int, count: int, chosen: int, weights: int, top_k: int, out: int, /) -> None: ...
+def add_experts(
+    experts: list[Expert],
+    input: int,
+    count: int,
+    chosen: int,
+    weights: int,
+    top_k: int,
+    out: int,
+    /,
+) -> None: ...
 
 class Norm:
     def __init__(self, weight: int, epsilon: float, /) -> None: ...
 
 class Layer:
     def __init__(
-        self, *, before_attention: Norm, query_norm: Norm, key_norm: Norm, before_experts: Norm, qkv: list[Matrix], output: Matrix, router: Matrix | None, experts: list[Expert], top_k: int, attention_scale: float, residual_scale: float
+        self,
+        *,
+        before_attention: Norm,
+        query_norm: Norm,
+        key_norm: Norm,
+        before_experts: Norm,
+        qkv: list[Matrix],
+        output: Matrix,
+        router: Matrix | None,
+        experts: list[Expert],
+        top_k: int,
+        attention_scale: float,
+        residual_scale: float,
     ) -> None: ...
 
-def run_layers(layers: list[Layer], indexes: list[Index], hidden: int, cos: int, sin: int, tokens: int, length: int, mask: int, threshold: float, /) -> tuple[int, int, int, int]: ...
+def run_layers(
+    layers: list[Layer],
+    indexes: list[Index],
+    hidden: int,
+    cos: int,
+    sin: int,
+    tokens: int,
+    length: int,
+    mask: int,
+    threshold: float,
+    /,
+) -> tuple[int, int, int, int]: ...

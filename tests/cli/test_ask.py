@@ -57,7 +57,18 @@ def test_streams_what_the_plain_model_would_say(run, folder, tokenizer):
         Path(document.name).write_text(document.text)
     ids = torch.tensor([build_prompt(tokenizer, documents, "Why?", "Be brief.")])
     plain = AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=8)
-    options = ["--threshold", 0, "--max-new-tokens", 8, "--system", "Be brief.", "--threads", 1, "--weights", "float32"]
+    options = [
+        "--threshold",
+        0,
+        "--max-new-tokens",
+        8,
+        "--system",
+        "Be brief.",
+        "--threads",
+        1,
+        "--weights",
+        "float32",
+    ]
     result = run("ask", "a.txt", "b.md", "-q", "Why?", "--model", folder, *options)
     assert (result.code, result.out) == (0, tokenizer.decode(plain[0, -8:]) + "\n")
     (line,) = result.err
@@ -77,7 +88,10 @@ def test_temperature_samples(run, folder):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"num_hidden_layers": 3}, "lacks 9 tensors"), ({"vocab_size": 100}, "do not belong together")],
+    [
+        ({"num_hidden_layers": 3}, "lacks 9 tensors"),
+        ({"vocab_size": 100}, "do not belong together"),
+    ],
 )
 def test_a_checkpoint_at_odds_with_itself_is_refused(run, folder, change, cause):
     Path("a.txt").write_text("Text.")
@@ -149,6 +163,7 @@ def test_the_window_is_exact(run, folder, tokenizer, over):
         ("a.txt -q Why --model broken", "cannot load the configuration of broken"),
         ("a.txt -q Why --model vit", "not a causal language model"),
         ("a.txt -q Why --model bert", "not a causal language model"),
+        ("a.txt -q Why --model awq", "already quantised"),
         ("a.txt -q Why --model bare", "tokenizer's files missing"),
         ("a.txt -q Why --model " + "x" * 300, "too long"),
         ("a.txt -q Why --weights int4", "--weights"),
@@ -168,6 +183,7 @@ def test_a_mistake_gets_one_line(run, arguments, cause):
         "weights": b"GGUF\3\0\0\0",
         "broken/config.json": b"{",
         "bert/config.json": b'{"model_type": "bert"}',
+        "awq/config.json": b'{"model_type": "llama", "quantization_config": {"bits": 4}}',
         "bare/config.json": b'{"model_type": "qwen2"}',
         "vit/config.json": b'{"model_type": "vit"}',
     }

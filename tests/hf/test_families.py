@@ -15,7 +15,9 @@ REASONS = {
     "gpt_oss": [f"{WINDOW}, attention sinks", "attention sinks"],
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer", "ignore:.*the mask is more")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Foveal can serve no layer", "ignore:.*the mask is more"
+)
 
 
 def reasons(model):

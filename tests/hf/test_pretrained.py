@@ -23,6 +23,9 @@ def test_real_logits_barely_move(dense, tokenizer):
     logits, expected = (m(ids, logits_to_keep=256).logits for m in (model, dense))
     assert 0 < divergence(logits, expected) < 1e-4
     assert foveal.status(model).exact_fraction < 0.3
+    fast = foveal.load(SMOL)
+    assert foveal.status(fast).unfused_reason is None
+    assert 0 < divergence(fast(ids, logits_to_keep=256).logits, expected) < 0.01
 
 
 def test_pipeline_uses_the_index(dense, tokenizer):

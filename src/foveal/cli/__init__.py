@@ -10,11 +10,12 @@ import typer
 import foveal
 from foveal.cli.ask import ask
 from foveal.cli.bench import bench
+from foveal.cli.check import check
 from foveal.cli.console import note
 from foveal.errors import FovealError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (ask, bench):
+for command in (ask, check, bench):
     app.command()(command)
 
 

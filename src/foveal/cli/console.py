@@ -43,12 +43,13 @@ def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]
 class ReadingProgress:
     """A bar on a terminal, and an occasional line in a log."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, label: str = "Reading") -> None:
+        self._label = label
         console = Console(stderr=True)
         self._clock = PrefillClock(total)
         self._start = self._logged = time.perf_counter()
         self._bar = Progress(
-            TextColumn("Reading"),
+            TextColumn(label),
             BarColumn(),
             MofNCompleteColumn(),
             TextColumn("tokens{task.description}"),
@@ -77,4 +78,4 @@ class ReadingProgress:
             self.__exit__()  # The answer starts next, on the same terminal.
         elif self._bar.disable and now - self._logged > _LOG_SECONDS:
             self._logged = now
-            note(f"Reading {done}/{self._clock.total} tokens{left}")
+            note(f"{self._label} {done}/{self._clock.total} tokens{left}")

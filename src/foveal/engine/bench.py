@@ -17,6 +17,7 @@ from foveal.engine.reading import CHUNK
 from foveal.engine.runners import ModelRunner
 from foveal.engine.sample import reference_text
 from foveal.engine.workers import Decoding, Runner, Worker
+from foveal.errors import FovealError
 from foveal.ops.memory import allocate
 from foveal.ops.native import lib
 
@@ -64,7 +65,12 @@ def own_entrants(model: str, weights: str, threshold: float) -> Entrants:
 
 def sample_ids(checkpoint: Checkpoint, longest: int) -> list[int]:
     """Enough tokens of real text for a context of `longest`, and to decode after it."""
-    ids = checkpoint.tokenizer().encode(reference_text()[: 16 * longest + 1000])
+    if checkpoint.window is not None and longest + DECODE_TOKENS > checkpoint.window:
+        raise FovealError(
+            f"the model's window is {checkpoint.window} and {DECODE_TOKENS} tokens are decoded, "
+            f"so --lengths can reach {checkpoint.window - DECODE_TOKENS}"
+        )
+    ids = checkpoint.tokenizer().encode(reference_text()[: 16 * longest + 1000], verbose=False)
     ids = list(islice(cycle(ids), longest + DECODE_TOKENS))
     checkpoint.check_prompt(ids)
     return ids

@@ -42,6 +42,8 @@ class Checkpoint:
         encoder = masked and not getattr(self.config, "is_decoder", True)
         if not causal or encoder or self.config.is_encoder_decoder:
             raise FovealError(f"{name} is a {self.config.model_type}, not a causal language model")
+        if getattr(self.config, "quantization_config", None):
+            raise FovealError(f"{name} is already quantised; give the original model")
 
     @property
     def window(self) -> int | None:

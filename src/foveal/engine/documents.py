@@ -19,9 +19,7 @@ def read_document(source: str) -> Document:
     """Reads a UTF-8 text file, or standard input for `-`."""
     label = "standard input" if source == STDIN else source
     try:
-        with open(
-            0 if source == STDIN else source, "rb", closefd=source != STDIN
-        ) as file:
+        with open(0 if source == STDIN else source, "rb", closefd=source != STDIN) as file:
             # Look before reading it all: a model file given by mistake runs to gigabytes.
             start = file.read(4096)
             _refuse_binary(label, start)

@@ -1,6 +1,6 @@
 """Reading a prompt into a cache a chunk at a time, and writing on from there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,17 @@ from foveal.hf.state import decoder_of
 CHUNK = 512
 
 
+def chunks(model: PreTrainedModel, length: int, size: int = CHUNK) -> Iterator[slice]:
+    """Pieces in which to read `length` tokens, with the result of reading them at once."""
+    rope = getattr(decoder_of(model).config, "rope_parameters", None) or {}
+    # LongRoPE picks its frequencies by a call's last position, so the first must show a long text.
+    short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+    start, stop = 0, max(size, short + 1) if length > short else size
+    while start < length:
+        yield slice(start, min(stop, length))
+        start, stop = stop, stop + size
+
+
 def prefill(
     model: PreTrainedModel,
     ids: Sequence[int],
@@ -21,15 +32,10 @@ def prefill(
 ) -> None:
     """Adds `ids` to the cache, and reports how many are done after each chunk."""
     decoder = decoder_of(model)
-    rope = getattr(decoder.config, "rope_parameters", None) or {}
-    # LongRoPE picks its frequencies by a call's last position, so the first must show a long text.
-    short = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
-    start = 0
     with torch.inference_mode():
-        while start < len(ids):
-            stop = min(max(start + chunk, short + 1 if len(ids) > short else 0), len(ids))
-            decoder(input_ids=torch.tensor([ids[start:stop]]), cache=cache, use_cache=True)
-            on_chunk(start := stop)
+        for span in chunks(model, len(ids), chunk):
+            decoder(input_ids=torch.tensor([ids[span]]), cache=cache, use_cache=True)
+            on_chunk(span.stop)
 
 
 def continue_from(

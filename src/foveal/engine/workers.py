@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -72,7 +73,8 @@ class Worker:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the runner, or `peak_memory` for the bytes beyond its imports."""
-        self._pipe.send((method, arguments))
+        with suppress(ConnectionError):  # Waiting for the reply reports it.
+            self._pipe.send((method, arguments))
         return self._reply()
 
     def close(self) -> None:

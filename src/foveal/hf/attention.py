@@ -41,6 +41,8 @@ def attention_forward(
                 index = KVIndex(key, value, cache_dtype=state.cache_dtype)
             scale = kwargs.get("scaling")
             out, _ = attend(query, index, state.threshold, scale, attention_mask, tally=state.tally)
+            if state.observer is not None:
+                state.observer(query, index, scale, out)
             return out.transpose(1, 2).contiguous(), None
         if not module.training:  # In training, exact attention is no surprise.
             warnings.warn(f"Foveal is using exact attention: {obstacle}", stacklevel=1)

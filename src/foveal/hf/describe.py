@@ -1,12 +1,16 @@
 """Describes a Llama-family decoder layer to the native kernels."""
 
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from foveal.nn.int8 import Int8Experts, Int8Linear
+from foveal.ops.int8 import Int8Matrix
 from foveal.ops.native import address, lib
+
+Shape = tuple[int, int]  # Outputs and inputs.
 
 # The prefix of each family's class names, by model type.
 FAMILIES = {
@@ -27,33 +31,49 @@ def is_silu(activation: Any) -> bool:
     return type(activation).__name__ in ("SiLU", "SiLUActivation")
 
 
-def describe_layer(layer: Any, family: str) -> lib.Layer:
-    """The description holds the addresses of the modules' own tensors, and copies nothing."""
+def describe_layer(layer: Any, config: Any) -> lib.Layer:
+    """The description holds the addresses of the modules' own tensors, and copies nothing.
+
+    The kernels trust it, so every shape is checked against the configuration.
+    """
+    family, channels, head_dim = FAMILIES[config.model_type], config.hidden_size, head_size(config)
+    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
     attention = _expect(layer.self_attn, f"{family}Attention")
-    if attention.head_dim % 8:
-        raise UnsupportedError(f"a head size of {attention.head_dim} is not a multiple of 8")
-    projections = [attention.q_proj, attention.k_proj, attention.v_proj]
+    if head_dim % 8 or channels % 8 or queries % keys:
+        raise UnsupportedError("the kernels need whole GQA groups and sizes divisible by 8")
+    inner = config.intermediate_size
+    shapes = [(inner, channels), (inner, channels), (channels, inner)]
     router, top_k = None, 1
     if family == "GraniteMoe":
         mixture = _expect(layer.block_sparse_moe, "GraniteMoeMoE")
-        router = _float_matrix(_expect(mixture.router, "GraniteMoeTopKRouter").weight, None)
-        experts, top_k = _experts(mixture.experts), mixture.router.top_k
+        experts, top_k = _experts(mixture.experts, shapes), mixture.router.top_k
+        weight = _expect(mixture.router, "GraniteMoeTopKRouter").weight
+        router = _float_matrix(weight, None, (len(experts), channels))
     else:
         mlp = _gated(_expect(layer.mlp, f"{family}MLP"))
-        experts = [lib.Expert(*_matrices(mlp.gate_proj, mlp.up_proj, mlp.down_proj))]
+        experts = [lib.Expert(*_matrices([mlp.gate_proj, mlp.up_proj, mlp.down_proj], shapes))]
+    head_norms = (attention.q_norm, attention.k_norm) if family == "Qwen3" else (None, None)
     return lib.Layer(
-        before_attention=_norm(layer.input_layernorm, family),
-        query_norm=_norm(attention.q_norm if family == "Qwen3" else None, family),
-        key_norm=_norm(attention.k_norm if family == "Qwen3" else None, family),
-        before_experts=_norm(layer.post_attention_layernorm, family),
-        qkv=_matrices(*projections),
-        output=_matrices(attention.o_proj)[0],
+        before_attention=_norm(layer.input_layernorm, family, channels),
+        query_norm=_norm(head_norms[0], family, head_dim),
+        key_norm=_norm(head_norms[1], family, head_dim),
+        before_experts=_norm(layer.post_attention_layernorm, family, channels),
+        qkv=_matrices(
+            [attention.q_proj, attention.k_proj, attention.v_proj],
+            [(queries, channels), (keys, channels), (keys, channels)],
+        ),
+        output=_matrices([attention.o_proj], [(channels, queries)])[0],
         router=router,
         experts=experts,
         top_k=top_k,
         attention_scale=attention.scaling,
         residual_scale=getattr(layer, "residual_multiplier", 1.0),
     )
+
+
+def head_size(config: Any) -> int:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(size)
 
 
 def _expect(module: Any, name: str) -> Any:
@@ -69,44 +89,60 @@ def _gated(block: Any) -> Any:
     return block
 
 
-def _floats(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or (tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()):
-        return tensor
-    raise UnsupportedError(f"a weight is {tensor.dtype} on {tensor.device}, or not contiguous")
+def _check_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if found != shape:
+        raise UnsupportedError(
+            f"a weight is {list(found)}, but the configuration says {list(shape)}"
+        )
 
 
-def _norm(module: nn.Module | None, family: str) -> lib.Norm:
+def _floats(tensor: Tensor | None, *shape: int) -> Tensor | None:
+    if tensor is not None:
+        _check_shape(tensor.shape, shape)
+        if tensor.dtype != torch.float32 or not tensor.is_cpu or not tensor.is_contiguous():
+            raise UnsupportedError(f"a weight is {tensor.dtype} on {tensor.device}, or has gaps")
+    return tensor
+
+
+def _norm(module: nn.Module | None, family: str, size: int) -> lib.Norm:
     if module is None:
         return lib.Norm(0, 0.0)
     norm = _expect(module, f"{family}RMSNorm")
-    if len(norm.weight) % 8:
-        raise UnsupportedError(f"a width of {len(norm.weight)} is not a multiple of 8")
-    return lib.Norm(address(_floats(norm.weight)), norm.variance_epsilon)
+    return lib.Norm(address(_floats(norm.weight, size)), norm.variance_epsilon)
 
 
-def _float_matrix(weight: Tensor, bias: Tensor | None) -> lib.Matrix:
-    outputs, inputs = weight.shape
-    if inputs % 8:
-        raise UnsupportedError(f"a width of {inputs} is not a multiple of 8")
-    return lib.Matrix(address(_floats(weight)), address(_floats(bias)), outputs, inputs, False)
+def _float_matrix(weight: Tensor, bias: Tensor | None, shape: Shape) -> lib.Matrix:
+    if shape[1] % 8:
+        raise UnsupportedError(f"a width of {shape[1]} is not divisible by 8")
+    addresses = address(_floats(weight, *shape)), address(_floats(bias, shape[0]))
+    return lib.Matrix(*addresses, *shape, False)
 
 
-def _matrices(*modules: Any) -> list[lib.Matrix]:
+def _int8_matrix(matrix: Int8Matrix, bias: Tensor | None, shape: Shape) -> lib.Matrix:
+    _check_shape((matrix.outputs, matrix.inputs), shape)
+    if not matrix.data.is_cpu:
+        raise UnsupportedError(f"a weight is on {matrix.data.device}")
+    return matrix.describe(_floats(bias, shape[0]))
+
+
+def _matrices(modules: list[Any], shapes: list[Shape]) -> list[lib.Matrix]:
     """Of one kind, since they share their rounded inputs."""
-    kinds = {type(module) for module in modules}
+    kinds, pairs = {type(module) for module in modules}, zip(modules, shapes, strict=True)
     if kinds == {Int8Linear}:
-        return [module.matrix.describe(_floats(module.bias)) for module in modules]
+        return [_int8_matrix(module.matrix, module.bias, shape) for module, shape in pairs]
     if kinds == {nn.Linear}:
-        return [_float_matrix(module.weight, module.bias) for module in modules]
+        return [_float_matrix(module.weight, module.bias, shape) for module, shape in pairs]
     names = " and ".join(sorted(f"{kind.__module__}.{kind.__name__}" for kind in kinds))
     raise UnsupportedError(f"the projections are {names}")
 
 
-def _experts(block: Any) -> list[lib.Expert]:
+def _experts(block: Any, shapes: list[Shape]) -> list[lib.Expert]:
+    describe: Any
+    experts: list[tuple[Any, ...]]
     if type(block) is Int8Experts:
-        return [lib.Expert(*(matrix.describe() for matrix in expert)) for expert in block.experts]
-    _gated(_expect(block, "GraniteMoeExperts"))
-    return [
-        lib.Expert(*(_float_matrix(weight, None) for weight in (*gate_up.chunk(2), down)))
-        for gate_up, down in zip(block.gate_up_proj, block.down_proj, strict=True)
-    ]
+        describe, experts = _int8_matrix, block.experts
+    else:
+        _gated(_expect(block, "GraniteMoeExperts"))
+        pairs = zip(block.gate_up_proj, block.down_proj, strict=True)
+        describe, experts = _float_matrix, [(*gate_up.chunk(2), down) for gate_up, down in pairs]
+    return [lib.Expert(*map(describe, expert, repeat(None), shapes)) for expert in experts]

@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 
 from foveal.hf.cache import IndexLayer
-from foveal.hf.describe import FAMILIES, UnsupportedError, describe_layer
+from foveal.hf.describe import FAMILIES, UnsupportedError, describe_layer, head_size
 from foveal.hf.masks import is_implicit
 from foveal.hf.state import STATE_KEY, State
 from foveal.ops.decoder import run_layers
@@ -30,7 +30,9 @@ _RECORDINGS = ("output_hidden_states", "output_attentions", "output_router_logit
 class _Plan:
     """The native descriptions of the layers, and what must stay the same for them to hold."""
 
-    def __init__(self, layers: nn.ModuleList, family: str) -> None:
+    def __init__(self, layers: nn.ModuleList, config: Any) -> None:
+        self.source, self.channels = layers, config.hidden_size
+        self.kv_heads, self.head_dim = config.num_key_value_heads, head_size(config)
         self._modules = list(layers.modules())
         self._children = [m._modules for m in self._modules if m._modules]
         self._tables = [t for m in self._modules for t in (m._parameters, m._buffers) if t]
@@ -45,7 +47,7 @@ class _Plan:
         try:
             if not all(isinstance(layer, _FusedLayer) for layer in layers):
                 raise UnsupportedError("a layer was replaced")
-            self.layers = [describe_layer(layer, family) for layer in layers]
+            self.layers = [describe_layer(layer, config) for layer in layers]
         except UnsupportedError as error:
             self.refusal = str(error)
 
@@ -70,18 +72,17 @@ class _Plan:
 
 
 class Stack:
-    def __init__(self, layers: nn.ModuleList, family: str) -> None:
-        self._layers, self._family = layers, family
+    def __init__(self) -> None:
         self._plan: _Plan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plan": None}  # A copy's tensors have other addresses.
+        return {"_plan": None}  # A copy's tensors have other addresses.
 
     def plan(self, decoder: Any) -> _Plan:
-        if self._plan is None or self._layers is not decoder.layers or not self._plan.is_current():
-            self._layers = decoder.layers
-            self._plan = _Plan(self._layers, self._family)
-        return self._plan
+        plan = self._plan
+        if plan is None or plan.source is not decoder.layers or not plan.is_current():
+            plan = self._plan = _Plan(decoder.layers, decoder.config)
+        return plan
 
     def obstacle(self, decoder: Any, state: State | None) -> str | None:
         """Why no call can be fused for now."""
@@ -92,7 +93,9 @@ class Stack:
             return "the number of layers has changed"
         if decoder.training:
             return "the model is in training mode"
-        return plan.refusal or ("a module has a hook" if plan.is_observed() else None)
+        return plan.refusal or (
+            "a module has a hook" if plan.is_observed() or state.observer else None
+        )
 
 
 class _Pass:
@@ -117,12 +120,12 @@ class _Pass:
             return None
         plan, mask = stack._plan, kwargs.get("attention_mask")
         cos, sin = kwargs["position_embeddings"]
-        shape = Shape(len(hidden), decoder.config.num_key_value_heads, decoder.layers[0].self_attn.head_dim)
+        shape = Shape(len(hidden), plan.kv_heads, plan.head_dim)
         plain = (
             is_implicit(mask)
             and kwargs.get("is_causal") is not False
             and hidden.dtype == cos.dtype == torch.float32
-            and hidden.shape[1:] == (cos.shape[1], decoder.config.hidden_size)
+            and hidden.shape[1:] == (cos.shape[1], plan.channels)
             and cos.shape[2] == shape.head_dim
             and hidden.numel() > 0
             and not (hidden.requires_grad and torch.is_grad_enabled())
@@ -132,13 +135,22 @@ class _Pass:
         if indexes is None:
             return None
         return run_layers(
-            plan.layers, indexes, hidden, cos, sin, threshold=state.threshold, key_mask=mask, tally=state.tally
+            plan.layers,
+            indexes,
+            hidden,
+            cos,
+            sin,
+            threshold=state.threshold,
+            key_mask=mask,
+            tally=state.tally,
         )
 
 
 def _indexes(cache: Any, state: State, shape: Shape) -> list[KVIndex] | None:
     """Each layer's index, if all have one that fits."""
-    layers = [IndexLayer(state.cache_dtype) for _ in state.reasons] if cache is None else cache.layers
+    layers = (
+        [IndexLayer(state.cache_dtype) for _ in state.reasons] if cache is None else cache.layers
+    )
     if len(layers) != len(state.reasons) or any(type(x) is not IndexLayer for x in layers):
         return None
     for layer in layers:
@@ -187,8 +199,9 @@ def fuse(decoder: PreTrainedModel) -> None:
         return
     layers: Any = decoder.layers
     for layer in layers:
-        layer.__class__ = _subclass(type(layer))
-    vars(decoder)[_STACK_KEY] = Stack(layers, family)
+        base: type = type(layer)
+        layer.__class__ = _subclass(base)
+    vars(decoder)[_STACK_KEY] = Stack()
     decoder.register_forward_pre_hook(_start_pass, with_kwargs=True)
 
 

@@ -15,10 +15,11 @@ from foveal.hf.state import decoder_of
 
 def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
     """float32 by default whatever the checkpoint holds: most CPUs emulate bfloat16, slowly."""
-    model: PreTrainedModel
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
+    model: PreTrainedModel
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
     return model.requires_grad_(False)

@@ -14,6 +14,10 @@ from foveal.ops.int8 import Int8Matrix, quantize
 from foveal.ops.memory import MappedFiles, allocate
 from foveal.ops.native import lib
 
+# These read `lm_head.weight` in every call, as Mamba layers read `dt_proj.weight`. For int8 that
+# would unpack the matrix each time.
+_READ_THEIR_HEAD = ("mamba", "mamba2", "falcon_mamba", "xlstm")
+
 
 def quantize_model(model: Any) -> None:
     """Covers linear layers, the head, the token embedding and gated experts. Tied weights stay one.
@@ -21,11 +25,15 @@ def quantize_model(model: Any) -> None:
     Routers keep their floats: they are small, and rounding them would flip close choices.
     """
     targets = list(_targets(model))
+    if all(p.ndim > 1 for p in model.parameters()):
+        # transformers reads a model's device and type from a parameter, so one must remain.
+        targets = [target for target in targets if target[2] is not model.get_input_embeddings()]
     shapes = {id(weight): _shapes(module, weight) for *_, module, weight in targets}
     sizes = {key: sum(lib.packed_bytes(*shape) for shape in own) for key, own in shapes.items()}
     # One region, so that even small matrices lie on huge pages.
     room = allocate((sum(sizes.values()),), torch.uint8).split(list(sizes.values()))
-    free = dict(zip(sizes, room, strict=True))
+    # Each piece becomes a storage of its own, or pickle would write the whole region for each.
+    free = {key: torch.from_numpy(piece.numpy()) for key, piece in zip(sizes, room, strict=True)}
     files = MappedFiles()
     done: dict[int, Int8Matrix] = {}
     while targets:  # Popped, so that each original is freed as soon as it is replaced.
@@ -44,13 +52,17 @@ def quantize_model(model: Any) -> None:
             else:
                 replacement = Int8Linear(done[key], module.bias, transposed)
         setattr(parent, name, replacement.eval())
+    # What was tied now shares its bytes, and `tie_weights` would find no parameters to tie.
+    model._tied_weights_keys, model.all_tied_weights_keys = None, {}
 
 
 def _targets(model: Any) -> Iterator[tuple[nn.Module, str, Any, Tensor]]:
-    embedding = model.get_input_embeddings()
+    embedding, _ = ends = model.get_input_embeddings(), model.get_output_embeddings()
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")
-        routes = name == "gate" or "router" in path
+        routes = "gate" in path.split(".") or "router" in path
+        if name == "dt_proj" or (module in ends and model.config.model_type in _READ_THEIR_HEAD):
+            continue
         table = module is embedding and type(module) is nn.Embedding and module.max_norm is None
         if table or (type(module) in (nn.Linear, Conv1D) and not routes):
             yield model.get_submodule(parent), name, module, module.weight
@@ -91,7 +103,7 @@ def _experts(module: Any, room: Tensor, files: MappedFiles) -> Int8Experts:
 
 
 def weight_format(model: nn.Module) -> str:
-    """"int8" if any weights are, or else their floating-point type."""
+    """int8 if any weights are, or else their floating-point type."""
     if any(isinstance(module, Int8Linear) for module in model.modules()):
         return "int8"
     return str(next(model.parameters()).dtype).removeprefix("torch.")

@@ -30,7 +30,9 @@ class Status:
         for layer in self.layers:
             path = f"{layer.path} ({layer.reason})" if layer.reason else layer.path
             groups.setdefault(path, []).append(str(layer.layer))
-        lines = [f"Foveal at threshold {self.threshold:g}, {self.kernel} kernel, {self.weights} weights"]
+        lines = [
+            f"Foveal at threshold {self.threshold:g}, {self.kernel} kernel, {self.weights} weights"
+        ]
         for path, numbers in groups.items():
             which = "all layers" if len(groups) == 1 else f"layers {', '.join(numbers)}"
             lines.append(f"  {which}: {path}")

@@ -1,15 +1,17 @@
 """What `enable` leaves on a model, and what travels with each forward call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
 from foveal.ops.attend import Tally
+from foveal.ops.index import KVIndex
 
 NAME = "foveal"  # In transformers' attention and mask registries.
 
@@ -17,6 +19,9 @@ NAME = "foveal"  # In transformers' attention and mask registries.
 # the first of these, and a cache layer that has stored its tokens in an index adds the second.
 STATE_KEY = "foveal_state"
 LAYER_KEY = "foveal_layer"
+
+# Sees the query, the index, the scale and the output of an attention call.
+Observer = Callable[[Tensor, KVIndex, float | None, Tensor], None]
 
 
 @dataclass
@@ -27,6 +32,7 @@ class State:
     reasons: list[str | None]  # For each layer, why the index cannot serve it.
     hook: RemovableHandle | None = None
     tally: Tally = field(default_factory=Tally)
+    observer: Observer | None = None
 
     def serves(self, layer: int | None) -> bool:
         return layer is not None and layer < len(self.reasons) and self.reasons[layer] is None

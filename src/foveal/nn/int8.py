@@ -1,4 +1,4 @@
-"""Modules with int8 weights. Their state dicts hold plain floats, so a saved model loads anywhere."""
+"""Modules with int8 weights. Their state dicts hold floats, so a saved model loads anywhere."""
 
 from typing import Any
 
@@ -49,11 +49,13 @@ class _OneMatrix(_Int8Module):
 
 
 class Int8Linear(_OneMatrix):
+    bias: nn.Parameter | None
+
     def __init__(
         self, matrix: Int8Matrix, bias: nn.Parameter | None, transposed: bool = False
     ) -> None:
         super().__init__(matrix, transposed)
-        self.bias = bias
+        self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.matrix, self.bias)
@@ -71,12 +73,13 @@ class Int8Experts(_Int8Module):
         super().__init__(packed)
         self.shapes = [(inner, channels), (inner, channels), (channels, inner)]
 
+    def expert(self, number: int) -> tuple[Int8Matrix, ...]:
+        parts = self.packed[number].split([lib.packed_bytes(*shape) for shape in self.shapes])
+        return tuple(Int8Matrix(x, *shape) for x, shape in zip(parts, self.shapes, strict=True))
+
     @property
     def experts(self) -> list[tuple[Int8Matrix, ...]]:
-        sizes = [lib.packed_bytes(*shape) for shape in self.shapes]
-        parts = zip(self.packed.split(sizes, 1), self.shapes, strict=True)
-        kinds = [[Int8Matrix(data, *shape) for data in part] for part, shape in parts]
-        return list(zip(*kinds, strict=True))
+        return [self.expert(number) for number in range(len(self.packed))]
 
     def float_weights(self) -> dict[str, Tensor]:
         gate, up, down = (
@@ -86,4 +89,8 @@ class Int8Experts(_Int8Module):
         return {"gate_up_proj": torch.cat([gate, up], 1), "down_proj": down}
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return mix_experts(hidden_states, self.experts, top_k_index, top_k_weights)
+        if top_k_index.numel() == 0:
+            return torch.zeros_like(hidden_states)
+        used, chosen = top_k_index.unique(return_inverse=True)  # A step needs few of the many.
+        experts = [self.expert(number) for number in used.tolist()]
+        return mix_experts(hidden_states, experts, chosen, top_k_weights)

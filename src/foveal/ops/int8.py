@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from foveal.errors import FovealError
-from foveal.ops.native import address, lib
 from foveal.ops.memory import allocate
+from foveal.ops.native import address, lib
 from foveal.ops.storage import DTYPES
 
 
@@ -91,7 +91,9 @@ def mix_experts(
 
 def _floats(x: Tensor, channels: int) -> Tensor:
     if x.shape[-1:] != (channels,) or not x.is_cpu:
-        raise FovealError(f"expected [..., {channels}] on the CPU, not {list(x.shape)} on {x.device}")
+        raise FovealError(
+            f"expected [..., {channels}] on the CPU, not {list(x.shape)} on {x.device}"
+        )
     return x.float().resolve_neg().contiguous()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_SMALL = 128 << 10  # Larger buffers are mapped, since malloc would keep them once outgrown.
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -18,16 +19,16 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     Huge pages spare the page-table walks that scattered reads of a long cache would pay.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
         # Not an inference tensor, which could not be changed outside inference mode.
         with torch.inference_mode(False):
             return torch.empty(shape, dtype=dtype, device="cpu")
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # The kernel may be built without them.
-        region.madvise(mmap.MADV_HUGEPAGE)
     with torch.inference_mode(False):
         raw = torch.frombuffer(region, dtype=torch.uint8)
         start = -raw.data_ptr() % _HUGE_PAGE
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
+            region.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
         return raw[start : start + size].view(dtype).view(shape)
 
 

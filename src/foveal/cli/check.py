@@ -1,0 +1,87 @@
+"""`foveal check`"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from foveal.cli import options
+from foveal.cli.console import ReadingProgress, print_table
+from foveal.engine.documents import read_document
+
+if TYPE_CHECKING:
+    from foveal.engine.check import Report
+
+
+def check(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Text; - reads standard input.")],
+    model: options.Model = options.DEFAULT_MODEL,
+    weights: options.Weights = "int8",
+    threshold: options.Threshold = options.DEFAULT_THRESHOLD,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Check only the start of the text.")
+    ] = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure what Foveal changes on a model and a text."""
+    document = read_document(file)
+    options.start_torch(threads)
+    from foveal.engine import check as engine
+    from foveal.engine.checkpoint import Checkpoint
+
+    report = engine.check(
+        Checkpoint(model),
+        document,
+        weights=weights,
+        threshold=threshold,
+        max_tokens=max_tokens,
+        progress=_progress,
+    )
+    if as_json:
+        counts = ("queries", "heavy_keys", "missed_keys", "mean_error")
+        fields = {**asdict(report), "audit": {key: getattr(report.audit, key) for key in counts}}
+        print(json.dumps({"model": model, "threshold": threshold, **fields}))
+    else:
+        _print(f"{model}, {weights}, threshold {threshold:g}", report)
+    if report.audit.missed_keys:
+        raise typer.Exit(3)
+
+
+@contextmanager
+def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
+    with ReadingProgress(total, f"Reading with {name}") as progress:
+        yield progress.update
+
+
+def _print(setup: str, report: "Report") -> None:
+    drifts = {"attention": report.attention, "weights": report.weights, "both": report.combined}
+    print_table(
+        f"{setup}\nAgainst the float32 model, at {report.positions} of {report.tokens} positions",
+        ["changed", "mean KL", "p99 KL", "top-1 agreement"],
+        [
+            [name, f"{d.mean_kl:.2g}", f"{d.p99_kl:.2g}", f"{d.top1_agreement:.1%}"]
+            for name, d in drifts.items()
+            if d is not None
+        ],
+    )
+    words = {True: "found", False: "missed"}
+    print_table(
+        "Facts planted in the text",
+        ["depth", "unmodified", "Foveal"],
+        [[f"{n.depth:.0%}", words[n.dense], words[n.foveal]] for n in report.needles],
+    )
+    print(f"Keys attended exactly: {report.exact_fraction:.1%}")
+    audit = report.audit
+    if audit.queries:
+        print(
+            f"Audit of {audit.queries} queries: {audit.missed_keys} of {audit.heavy_keys} heavy "
+            f"keys missed; mean error of a head's output {audit.mean_error:.2%}"
+        )
+    if audit.missed_keys:
+        print("The recall promise was broken. That is a bug in Foveal; please report it.")
+    if report.index_unused:
+        print(f"The index was not tested: {report.index_unused}.")

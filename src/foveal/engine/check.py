@@ -1,0 +1,152 @@
+"""Measures what Foveal changes on one model and one text."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+
+from foveal.engine.checkpoint import Checkpoint
+from foveal.engine.documents import Document
+from foveal.engine.needles import ANSWER_TOKENS, is_found, plant
+from foveal.engine.reading import chunks
+from foveal.errors import FovealError
+from foveal.hf.model import enable, observe, status
+from foveal.ops.audit import Audit
+from foveal.ops.native import lib
+
+POSITIONS = 1024  # Whose logits are compared; all of a long text's would not fit in memory.
+
+# Given a pass's name and its tokens, gives a function to call with the tokens done.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """From the unmodified model's next-token distributions, in nats."""
+
+    mean_kl: float
+    p99_kl: float
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
+class Recall:
+    depth: float
+    dense: bool
+    foveal: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    tokens: int
+    positions: int
+    index_unused: str | None  # Why no key went through the codes.
+    attention: Drift
+    weights: Drift | None
+    combined: Drift
+    exact_fraction: float
+    audit: Audit
+    needles: list[Recall]
+
+
+def drift(ours: Tensor, theirs: Tensor) -> Drift:
+    """Compares logits, [positions, vocabulary]."""
+    kl = []
+    for a, b in zip(ours.split(64), theirs.split(64), strict=True):
+        a, b = a.double().log_softmax(-1), b.double().log_softmax(-1)
+        kl.append((b.exp() * (b - a)).where(b.exp() != 0, 0).sum(-1))
+    each = torch.cat(kl).clamp(min=0)
+    agreement = (ours.argmax(-1) == theirs.argmax(-1)).double().mean()
+    return Drift(float(each.mean()), float(each.quantile(0.99)), float(agreement))
+
+
+@contextmanager
+def _silent(name: str, total: int) -> Iterator[Callable[[int], None]]:
+    yield lambda done: None
+
+
+def check(
+    checkpoint: Checkpoint,
+    document: Document,
+    *,
+    weights: str,
+    threshold: float,
+    max_tokens: int | None = None,
+    progress: Progress = _silent,
+) -> Report:
+    """Each set-up reads the whole text through its own path. One model is in memory at a time."""
+    tokenizer = checkpoint.tokenizer()
+    ids, needles = plant(tokenizer, _fitted(document, tokenizer, checkpoint.window, max_tokens))
+    for needle in needles:
+        checkpoint.check_prompt(needle.prompt)
+    positions = torch.linspace(0, len(ids) - 1, min(POSITIONS, len(ids))).round().long()
+
+    def read(name: str, model: PreTrainedModel, ask: bool = False) -> tuple[Tensor, list[bool]]:
+        cache, logits = DynamicCache(config=model.config), []
+        with progress(name, len(ids)) as update, torch.inference_mode():
+            for span in chunks(model, len(ids)):
+                wanted = positions[(positions >= span.start) & (positions < span.stop)] - span.start
+                tokens = torch.tensor([ids[span]])
+                out = model(tokens, cache=cache, use_cache=True, logits_to_keep=wanted).logits[0]
+                logits.append(out if len(out) == len(wanted) else out[wanted])
+                update(span.stop)
+        return torch.cat(logits), [is_found(model, tokenizer, cache, n) for n in needles if ask]
+
+    model = checkpoint.plain_model()
+    expected, dense_found = read("the unmodified model", model, ask=True)
+    audit = Audit(threshold)
+    observe(enable(model, threshold=threshold), audit.observe)
+    attention = drift(read("attention alone", model)[0], expected)
+    del model
+    gc.collect()
+
+    model, weights_drift = checkpoint.model(weights, 0, torch.float32), None
+    if weights != "float32":
+        weights_drift = drift(read("weights alone", model)[0], expected)
+    logits, found = read("both", enable(model, threshold=threshold), ask=True)
+    final = status(model)
+    return Report(
+        tokens=len(ids),
+        positions=len(positions),
+        index_unused=_why_unused(len(ids), threshold, [layer.reason for layer in final.layers]),
+        attention=attention,
+        weights=weights_drift,
+        combined=drift(logits, expected),
+        exact_fraction=final.exact_fraction or 1.0,
+        audit=audit,
+        needles=[
+            Recall(n.depth, *pair) for n, *pair in zip(needles, dense_found, found, strict=True)
+        ],
+    )
+
+
+def _fitted(
+    document: Document, tokenizer: PreTrainedTokenizerBase, window: int | None, most: int | None
+) -> Document:
+    """The start of a text that is too long, with a warning."""
+    if window is not None:
+        frame = max(len(n.prompt) for n in plant(tokenizer, Document(document.name, "."))[1])
+        room = window - frame - 2 * ANSWER_TOKENS  # Twice, as planting can split tokens.
+        if room < 1:
+            raise FovealError(f"the model's window of {window} tokens is too short to check")
+        most = room if most is None else min(most, room)
+    ids = tokenizer.encode(document.text, add_special_tokens=False, split_special_tokens=True)
+    if most is None or len(ids) <= most:
+        return document
+    warnings.warn(f"checking the first {most} of the text's {len(ids)} tokens", stacklevel=1)
+    return Document(document.name, str(tokenizer.decode(ids[:most])))
+
+
+def _why_unused(tokens: int, threshold: float, reasons: list[str | None]) -> str | None:
+    if all(reasons):
+        return "the index can serve no layer of this model"
+    if threshold == 0:
+        return "the threshold is 0"
+    if tokens <= lib.DENSE_BEFORE:
+        return f"the text is too short; the first {lib.DENSE_BEFORE} tokens are attended densely"
+    return None

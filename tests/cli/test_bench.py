@@ -1,0 +1,39 @@
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.pretrained
+
+
+def test_reports_each_engine_at_each_length(run, folder):
+    options = ["--lengths", "1024,64", "--engines", "foveal,transformers", "--plot", "speed.svg"]
+    timings = json.loads(run("bench", "--model", folder, "--json", *options).out)["timings"]
+    order = [(timing["engine"], timing["tokens"]) for timing in timings]
+    assert order == [("foveal", 64), ("transformers", 64), ("foveal", 1024), ("transformers", 1024)]
+    ours, theirs = timings[2:]
+    floats = 2 * 2 * 2 * 16  # Layers, keys and values, heads, channels.
+    assert theirs["cache_bytes_per_token"] == 4 * floats
+    assert 2 * floats < ours["cache_bytes_per_token"] < 3 * floats
+    weights = 49152 * 96 + 2 * 96 * (96 + 32 + 32 + 96 + 3 * 64)
+    assert theirs["bytes_read_per_token"] == pytest.approx(4 * (weights + 1024 * floats), rel=1e-3)
+    assert 1.06 * weights < ours["bytes_read_per_token"] < 1.2 * weights
+    assert ours["prefill_seconds"] > timings[0]["prefill_seconds"]  # It includes the shorter one.
+    assert all(word in Path("speed.svg").read_text() for word in ("Prefill", "transformers"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--lengths 0", "--lengths takes"),
+        ("--lengths 5,x", "--lengths takes"),
+        ("--lengths 5000", "window is 1200"),
+        ("--engines llama", "--engines takes"),
+        ("--plot speed.txt", "name a .png"),
+        ("--plot nowhere/speed.png", "folder that exists"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_work(run, folder, options, cause):
+    result = run("bench", "--model", folder, *options.split())
+    (line,) = result.err
+    assert (result.code, cause in line) == (1, True)

@@ -1,0 +1,67 @@
+import ctypes
+import json
+from pathlib import Path
+
+import pytest
+
+from foveal.engine import check
+from foveal.ops.native import lib
+
+from helpers.text import prose
+
+pytestmark = pytest.mark.pretrained
+
+
+@pytest.fixture
+def report(run, folder, monkeypatch):
+    monkeypatch.setattr(check, "POSITIONS", 100)
+
+    def report(*options, characters=3000):
+        Path("a.txt").write_text(prose(characters))
+        return run("check", "a.txt", "--model", folder, *options)
+
+    return report
+
+
+def test_attention_and_weights_are_measured_apart(report):
+    coarse, exact = (json.loads(report("--json", "--threshold", t).out) for t in (0.05, 0))
+    assert exact["attention"]["mean_kl"] < 1e-5 < 1e-4 < coarse["attention"]["mean_kl"] < 0.05
+    assert coarse["attention"]["mean_kl"] < coarse["attention"]["p99_kl"]
+    assert coarse["weights"] == exact["weights"]
+    assert 1e-5 < coarse["weights"]["mean_kl"] < coarse["combined"]["mean_kl"]
+    assert coarse["exact_fraction"] < exact["exact_fraction"] == 1
+    assert coarse["audit"]["missed_keys"] == 0 < coarse["audit"]["heavy_keys"]
+    assert (coarse["index_unused"], exact["index_unused"]) == (None, "the threshold is 0")
+    assert [needle["depth"] for needle in coarse["needles"]] == [0.1, 0.3, 0.5, 0.7, 0.9]
+
+
+def test_a_damaged_kernel_shows(report, monkeypatch):
+    sound = json.loads(report("--json", "--weights", "float32").out)
+    attention = lib.attention
+
+    def damaged(index, length, mask, query, scale, threshold, out, exact):
+        counts = attention(index, length, mask, query, scale, 1.0, out, exact)
+        ctypes.memset(out[0], 0, 4 * out[1] * out[2] * 16 // 2)
+        return counts
+
+    monkeypatch.setattr(lib, "attention", damaged)
+    result = report("--json", "--weights", "float32")
+    broken = json.loads(result.out)
+    assert (result.code, broken["weights"]) == (3, None)
+    assert broken["attention"]["mean_kl"] > 100 * sound["attention"]["mean_kl"]
+    assert broken["attention"]["top1_agreement"] < 0.7 < sound["attention"]["top1_agreement"]
+    assert broken["audit"]["missed_keys"] > 0
+    assert broken["audit"]["mean_error"] > 2 * sound["audit"]["mean_error"]
+
+
+def test_a_short_text_is_said_to_be_short(report):
+    result = report(characters=300)
+    assert "The index was not tested: the text is too short" in result.out
+    assert "Audit" not in result.out
+
+
+def test_a_long_text_is_cut_with_a_warning(report):
+    result = report("--weights", "float32", characters=20_000)
+    assert result.code == 0
+    assert result.err[0].startswith("warning: checking the first")
+    assert "0 of" in result.out

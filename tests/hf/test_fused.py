@@ -1,0 +1,184 @@
+"""The native decoder layers, against transformers' modules."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import foveal
+from foveal.ops.native import lib
+
+from helpers.models import assert_same, divergence, stepwise, tiny, tokens
+
+NATIVE = [
+    ("llama", {}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 40, "head_dim": 24}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+    ("mistral", {}),
+    ("qwen2", {}),
+    ("qwen3", {}),
+    ("granite", {}),
+    ("granitemoe", {"residual_multiplier": 0.4}),
+]
+
+
+def varied(family="llama", **changes):
+    """Norms start as ones and biases as zeros, which would hide their loss."""
+    model = tiny(family, **changes)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    calls, run = [], lib.run_layers
+    monkeypatch.setattr(lib, "run_layers", lambda *args: calls.append(len(args[0])) or run(*args))
+    return calls
+
+
+def by_modules(model):
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(("family", "changes"), NATIVE)
+def test_float32_equals_transformers(kernel, reload, native_calls, family, changes):
+    dense, ids = varied(family, **changes), tokens(300, batch=2)
+    model, expected = reload(dense), dense(ids).logits
+    assert foveal.status(model).unfused_reason is None
+    assert_same(model(ids, use_cache=False).logits, expected)
+    assert_same(stepwise(model, ids, [1, 130, 297, 299, 300]), expected)
+    assert native_calls == [2] * 7  # Two chunks, then five calls.
+
+
+@pytest.mark.parametrize(("family", "changes"), NATIVE)
+def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, family, changes):
+    dense, ids = varied(family, **changes), tokens(100)
+    model = reload(dense, weights="int8")
+    fused = model(ids).logits
+    modules = by_modules(model)(ids).logits
+    assert native_calls == [2]
+    error = divergence(fused, dense(ids).logits)
+    assert 0 < error < 0.03
+    assert divergence(fused, modules) < error / 4  # Rounding flips an int8 level here and there.
+
+
+def test_chunks_do_not_change_int8_through_the_codes(reload):
+    model, ids = reload(varied("granitemoe"), weights="int8", threshold=0.01), tokens(1100)
+    assert divergence(stepwise(model, ids, [700, 1099, 1100]), model(ids).logits) < 1e-4
+    assert foveal.status(model).exact_fraction < 0.9
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"do_sample": True}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_generate(reload, native_calls, options):
+    dense, ids = varied(), tokens(150, batch=2).repeat(1, 2)
+    mask = (torch.arange(300) >= torch.tensor([[0], [170]])).long()
+    rows = 1 if "prompt_lookup_num_tokens" in options else 2
+    runs = []
+    for model in (reload(dense), dense):
+        torch.manual_seed(1)
+        runs.append(
+            model.generate(ids[:rows], attention_mask=mask[:rows], max_new_tokens=9, **options)
+        )
+    assert torch.equal(*runs)
+    assert native_calls
+
+
+def test_both_paths_share_one_cache_and_one_set_of_weights(reload, native_calls):
+    dense, ids = varied(), tokens(60)
+    model = reload(dense)
+    model(ids)
+    for each in (model, dense):
+        each.model.layers[1].mlp.up_proj.weight.mul_(2)
+        each.model.layers[0].self_attn.o_proj.weight = nn.Parameter(torch.eye(96), False)
+    expected = dense(ids, output_hidden_states=True)
+    cache = model(ids[:, :20]).cache
+    middle = model(ids[:, 20:40], cache=cache, output_hidden_states=True)
+    assert_same(middle.hidden_states, [state[:, 20:40] for state in expected.hidden_states])
+    assert_same(model(ids[:, 40:], cache=cache).logits, expected.logits[:, 40:])
+    assert native_calls == [2, 2, 2]
+
+
+class Doubled(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return 2 * self.inner(x)
+
+
+def tamper(kind, model):
+    layer = model.model.layers[1]
+    if kind == "hook":
+        layer.mlp.down_proj.register_forward_hook(lambda module, x, y: 2 * y)
+    elif kind == "pre-hook":
+        layer.register_forward_pre_hook(lambda module, args: (2 * args[0],))
+    elif kind == "wrapper":
+        layer.self_attn.v_proj = Doubled(layer.self_attn.v_proj)
+    elif kind == "forward":
+        layer.mlp.forward = torch.zeros_like
+    elif kind == "activation":
+        layer.mlp.act_fn = nn.GELU()
+    elif kind == "pruned":
+        for name, kept in {"gate": slice(8), "up": slice(8), "down": (..., slice(8))}.items():
+            linear = getattr(layer.mlp, f"{name}_proj")
+            linear.weight = nn.Parameter(linear.weight[kept].clone(), False)
+    elif kind == "fewer layers":
+        del model.model.layers[1]
+    elif kind == "disabled":
+        foveal.disable(model)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["hook", "pre-hook", "wrapper", "forward", "activation", "pruned", "fewer layers", "disabled"],
+)
+def test_changes_to_the_modules_are_obeyed(reload, native_calls, kind):
+    dense, ids = varied(), tokens(30)
+    model = reload(dense)
+    model(ids)
+    tamper(kind, model)
+    tamper(kind, dense)
+    assert_same(model(ids).logits, dense(ids).logits)
+    assert native_calls == [2]
+    assert foveal.status(model).unfused_reason
+
+
+@pytest.mark.filterwarnings("ignore:Foveal is using exact")
+@pytest.mark.parametrize(("weights", "tolerance"), [("float32", 1e-4), ("int8", 0.1)])
+def test_gradients_reach_the_inputs(reload, weights, tolerance):
+    dense, x = varied(), torch.randn(1, 20, 96, requires_grad=True)
+    model = reload(dense, weights=weights)
+    with torch.enable_grad():
+        ours, theirs = (
+            torch.autograd.grad(m(inputs_embeds=x).logits.square().sum(), x)[0]
+            for m in (model, dense)
+        )
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def test_overflow_in_a_middle_layer_widens_only_its_index(reload):
+    dense, ids = varied(num_hidden_layers=3), tokens(40)
+    dense.model.layers[1].self_attn.v_proj.weight.mul_(1e6)
+    dense.model.layers[1].self_attn.o_proj.weight.div_(1e6)
+    out = reload(dense, cache_dtype=None)(ids)
+    types = [layer.index.cache_dtype for layer in out.cache.layers]
+    assert types == [torch.float16, torch.float32, torch.float16]
+    assert divergence(out.logits, dense(ids).logits) < 1e-4
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_runs_on_its_own_weights(reload, native_calls, clone):
+    model, ids = reload(varied("granitemoe"), weights="int8"), tokens(30)
+    expected, other = model(ids).logits, clone(model)
+    for buffer in model.buffers():
+        buffer.zero_()
+    assert torch.equal(other(ids).logits, expected)
+    assert native_calls == [2, 2]

@@ -1,0 +1,91 @@
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import foveal
+
+from helpers.models import EXPERTS, assert_same, divergence, stepwise, tiny, tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {}),
+        ("gemma2", {}),
+        ("gemma3_text", {}),
+        ("gpt_oss", {}),
+        ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}),
+        ("mixtral", EXPERTS),
+        ("olmo", {}),
+        ("mamba", {}),
+        ("mistral", {"sliding_window": 24}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"head_dim": 10}),
+    ],
+)
+def test_other_architectures_go_module_by_module(reload, family, changes):
+    dense, ids = tiny(family, **changes), tokens(80)
+    expected = dense(ids).logits
+    assert_same(reload(dense)(ids).logits, expected)
+    model = reload(dense, weights="int8")
+    assert 0 < divergence(stepwise(model, ids, [70, 79, 80]), expected) < 0.03
+    assert foveal.status(model).weights == "int8"
+    assert foveal.status(model).unfused_reason
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "mixtral"])
+def test_only_norms_and_routers_keep_their_floats(reload, family):
+    model = reload(tiny(family, tie_word_embeddings=True), weights="int8")
+    assert all(p.ndim == 1 or len(p) <= 8 for p in model.parameters())
+    model.tie_weights()
+    assert len(pickle.dumps(model)) < 2 * sum(buffer.nbytes for buffer in model.buffers())
+    assert model.lm_head.packed is model.model.embed_tokens.packed
+
+
+def test_a_sixteen_bit_checkpoint_computes_in_float32(reload, tmp_path):
+    model = reload(tiny("gemma3_text").bfloat16(), weights="int8")
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    assert model(tokens(5)).logits.dtype == torch.float32
+    for name, buffer in plain.named_buffers():
+        assert torch.equal(model.get_buffer(name), buffer)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_an_int8_model_saves_as_plain_floats(reload, tmp_path, family):
+    dense, ids = tiny(family, tie_word_embeddings=True), tokens(50)
+    reload(dense, weights="int8").save_pretrained(tmp_path / "saved")
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert 0 < divergence(plain(ids).logits, dense(ids).logits) < 0.02
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives mapped pages back")
+def test_loading_never_holds_the_float_weights(tmp_path):
+    tiny(hidden_size=768, intermediate_size=2048, num_hidden_layers=12).save_pretrained(tmp_path)
+    code = """
+import sys, foveal.engine.checkpoint, transformers.models.llama.modeling_llama
+from foveal.engine.workers import peak_memory
+before = peak_memory()
+foveal.load(sys.argv[1])
+print(peak_memory() - before)
+"""
+    peak = int(subprocess.check_output([sys.executable, "-c", code, tmp_path]))
+    assert peak < 0.5 * (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_mistakes_are_named(reload, tmp_path):
+    with pytest.raises(ValueError, match="'int8' or 'float32', not 'int4'"):
+        reload(tiny(), weights="int4")
+    with pytest.raises(ValueError, match=r"no config\.json"):
+        foveal.load(tmp_path)
+    with pytest.raises(IndexError, match="row 128"):
+        reload(tiny(), weights="int8")(torch.tensor([[128]]))
+    weights = tmp_path / "model" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="cannot load the weights"):
+        foveal.load(tmp_path / "model")
