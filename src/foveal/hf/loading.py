@@ -22,7 +22,8 @@ def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTraine
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    return model.requires_grad_(False)
+    model.requires_grad_(False)
+    return model
 
 
 def load_fast(name: str, int8: bool) -> PreTrainedModel:
