@@ -120,6 +120,7 @@ def test_gradients_take_exact_attention():
         assert_same(ours.grad, theirs.grad)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_gradient_checkpointing_is_exact_in_both_passes():
     dense, ids = tiny(), tokens(700)
     model = enabled(dense, 0.01).train()

@@ -105,8 +105,11 @@ def blend_codes(weights: Tensor, values: Codes, threshold: float) -> Tensor:
     """The coded keys' part of the output, [heads, dim], from weights [heads, blocks, BLOCK]."""
     mean = values.rows.mean(1, keepdim=True)
     mass = weights.sum(-1)
-    ordered, order = mass.sort(-1)
-    light = (ordered.cumsum(-1) <= MEAN_BUDGET * threshold).gather(-1, order.argsort(-1))
+    # The light blocks lie under the highest cutoff, in quarter octaves, at which they fit a budget.
+    budget = MEAN_BUDGET * threshold
+    cutoffs = budget * 2 ** (-torch.arange(1, 65) / 4)
+    under = mass <= cutoffs[:, None, None]
+    light = (under & ((mass * under).sum(-1, keepdim=True) <= budget)).any(0)
     gain = (mass.sum(-1) / (mass * ~light).sum(-1)).nan_to_num(1).clamp(max=MAX_GAIN)
     rounded = round_to_int8(weights, mass[..., None], BLOCK) * ~light[..., None]
     offsets = torch.einsum("hbk,bkd->hd", rounded, (values.decoded - mean).nan_to_num(0, 0, 0))
