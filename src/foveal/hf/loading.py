@@ -18,9 +18,8 @@ def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTraine
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
-    model: PreTrainedModel
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise.
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
     model.requires_grad_(False)
     return model
