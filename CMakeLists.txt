@@ -28,21 +28,22 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${FOVEAL_SOURCES})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE ${FOVEAL_FLAGS})
 
-# Compiles the kernels for one instruction set; further arguments are its compiler flags.
-function(foveal_add_target name)
+# Compiles files of native/kernels for one instruction set; further arguments are its flags.
+function(foveal_add_target name sources)
   string(TOUPPER ${name} upper)
-  add_library(kernels_${name} OBJECT native/kernels/target.cpp)
+  list(TRANSFORM sources PREPEND native/kernels/)
+  add_library(kernels_${name} OBJECT ${sources})
   target_include_directories(kernels_${name} PRIVATE native)
   target_compile_options(kernels_${name} PRIVATE ${FOVEAL_FLAGS} ${ARGN})
-  target_compile_definitions(
-    kernels_${name} PRIVATE FOVEAL_TARGET=${name} FOVEAL_TARGET_NAME="${name}" FOVEAL_SIMD_${upper})
+  target_compile_definitions(kernels_${name} PRIVATE FOVEAL_TARGET=${name} FOVEAL_SIMD_${upper})
   target_link_libraries(_native PRIVATE kernels_${name})
   target_compile_definitions(_native PRIVATE FOVEAL_HAS_${upper})
 endfunction()
 
-foveal_add_target(portable)
+foveal_add_target(portable "encoders.cpp;products.cpp")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  foveal_add_target(avx2 -mavx2 -mfma -mf16c)
+  foveal_add_target(avx2 "encoders.cpp;products.cpp" -mavx2 -mfma -mf16c)
+  foveal_add_target(avx512 products.cpp -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION foveal)

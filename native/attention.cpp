@@ -15,7 +15,8 @@ namespace foveal {
 namespace {
 
 constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the cache.
-constexpr int kDenseRows = 4 * kPanelRows;
+constexpr int kDenseRows = 2 * kMaxPanelRows;
+constexpr int kMinPanelRows = 12;  // Fewer would leave most of a panel empty.
 constexpr int kAmpleJobsPerThread = 16;
 constexpr int kMinSpans = 3;
 constexpr int kMinSpanBlocks = 2;
@@ -181,7 +182,7 @@ class Attention {
   }
 
   void attend(const Job& job, int span) const {
-    const auto dense = job.rows() >= kPanelRows / 2 ? kernel_.dense_panels : kernel_.dense_rows;
+    const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
     (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);
   }
 

@@ -6,6 +6,7 @@ namespace foveal {
 namespace {
 
 void normalise(const Norm& norm, const float* x, int size, float* out) {
+  constexpr int kLanes = 8;
   float squares[kLanes] = {};  // Separate sums, which the compiler may keep in vectors.
   for (int c = 0; c < size; c += kLanes) {
     for (int i = 0; i < kLanes; ++i) squares[i] += x[c + i] * x[c + i];

@@ -8,8 +8,9 @@
 
 namespace foveal {
 
-constexpr int kLanes = 8;
-constexpr int kPanelRows = 3 * kLanes;  // Query rows that the dense matrix kernel takes at once.
+constexpr int kMaxLanes = 16;  // The floats in any target's vector divide this.
+constexpr int kPanelVectors = 3;  // Of query rows, which the dense matrix kernel takes at once.
+constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 
 // A half-open range.
 struct Range {
@@ -64,18 +65,25 @@ struct Partial {
 
 // Enough for either dense kernel, since one falls back on the other, and for `attend`.
 static inline int64_t scratch_floats(int rows, int width) {
-  const int64_t padded = (rows + kPanelRows - 1) / kPanelRows * kPanelRows;
-  return 2 * kBlock * width + (2 * width + 2 * kBlock + kLanes) * padded;
+  const int64_t padded = (rows + kMaxPanelRows - 1) / kMaxPanelRows * kMaxPanelRows;
+  return 2 * kBlock * width + (2 * width + 2 * kBlock + kMaxLanes) * padded;
 }
 
-struct Kernels {
-  const char* name;
-
+// What writes the layouts of layout.h and weights.h. Every instruction set writes the same bytes.
+struct Encoders {
   // Stores one token's key and value. Returns false if a finite number overflowed.
   bool (*store)(const Index&, int64_t head, int64_t token, const float* key, const float* value);
   // Writes the record of a finished block from its stored rows.
   void (*encode)(const Index&, int64_t head, int64_t block);
 
+  // Quantises at most kStrip contiguous rows of weights.
+  void (*pack_strip)(const void* rows, Storage, int outputs, int inputs, std::byte* strip);
+  // Puts `count` channels in the form that the matrix multiplies, padded to whole groups.
+  void (*prepare_input)(const Matrix&, const float* input, int count, std::byte* prepared);
+};
+
+// What computes with those layouts.
+struct Products {
   // The three steps of attention through codes. Blocks may be split between threads.
   void (*scan)(const Tile&, Range blocks);
   void (*select)(const Tile&, int position, float max_value_step);
@@ -88,14 +96,14 @@ struct Kernels {
   // After a scan, sets hits[token] for each visible key whose score in `row` reaches min_score.
   void (*search)(const Tile&, int row, int64_t length, double min_score, bool* hits);
 
-  // Quantises at most kStrip contiguous rows of weights.
-  void (*pack_strip)(const void* rows, Storage, int outputs, int inputs, std::byte* strip);
-  // Puts `count` channels in the form that the matrix multiplies, padded to whole groups.
-  void (*prepare_input)(const Matrix&, const float* input, int count, std::byte* prepared);
   // Writes out[count][kStrip] for one strip and at least one prepared input.
   void (*multiply)(const Matrix&, int strip, const std::byte* const* inputs, int count, float* out);
-  // values *= silu(gate), for a multiple of kLanes.
+  // values *= silu(gate), for a multiple of kMaxLanes.
   void (*apply_gate)(const float* gate, float* values, int count);
+};
+
+struct Kernels : Encoders, Products {
+  const char* name;
 };
 
 }  // namespace foveal

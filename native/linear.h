@@ -10,7 +10,7 @@
 
 namespace foveal {
 
-constexpr int kTileInputs = 64;  // They stay in the second-level cache beside a task's strips.
+constexpr int kTileInputs = 72;  // They stay in the second-level cache beside a task's strips.
 
 // Quantises contiguous rows, [outputs][inputs], into strips_for(outputs) strips.
 void pack(const void* rows, Storage storage, int outputs, int inputs, std::byte* strips);

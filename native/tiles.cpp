@@ -31,13 +31,13 @@ void allocate(Tile& tile, int64_t blocks, Carver& carver) {
   tile.cutoffs = carver.take<float>(rows);
   tile.gains = carver.take<float>(rows);
   Summaries& s = tile.summaries;
-  s.stride = (blocks + kLanes - 1) / kLanes * kLanes;
+  s.stride = (blocks + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
   for (float** array : {&s.top, &s.mass, &s.slope, &s.floor, &s.share}) {
     *array = carver.take<float>(rows * s.stride);
   }
   tile.estimates = carver.take<float>(blocks * rows * kBlock);
   // Room for every key, though only the pages that picks reach are ever touched.
-  const int64_t stride = (blocks + 1) * kBlock + kLanes;
+  const int64_t stride = (blocks + 1) * kBlock + kMaxLanes;
   tile.picks = carver.take<Picks>(tile.positions);
   for (int position = 0; position < tile.positions; ++position) {
     const Picks picks{carver.take<uint32_t>(stride), carver.take<float>(tile.group * stride), 0,

@@ -34,7 +34,7 @@ void add_coded_values(const Tile& tile, const int* rows, int64_t block, const ui
                       const Partial& out) {
   const Record record = record_at(*tile.index, tile.head, block);
   const int width = tile.index->width;
-  alignas(32) int8_t levels[Rows * kBlock];
+  alignas(F) int8_t levels[Rows * kBlock];
   float units[Rows], *totals[Rows];
   F level_sums[Rows];
   for (int r = 0; r < Rows; ++r) {
@@ -44,11 +44,14 @@ void add_coded_values(const Tile& tile, const int* rows, int64_t block, const ui
     // Rounding adds at most 1/2 to each of half the block.
     const float scale = smaller((kInt8Budget - kBlock / 4 - 1) / tile.summaries.mass[at], 127.f);
     I total = {};
-    for (int key = 0; key < kBlock; key += 2 * kLanes) {
-      const I a = round_to_int(rough_exp2(load(estimates + key) - top) * scale);
-      const I b = round_to_int(rough_exp2(load(estimates + key + kLanes) - top) * scale);
-      store_int8(levels + r * kBlock + key, a, b);
-      total += a + b;
+    for (int key = 0; key < kBlock; key += kWidthUnit) {
+      Run run;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kRunVectors; ++i) {
+        run[i] = round_to_int(rough_exp2(load(estimates + key + i * kLanes) - top) * scale);
+        total += run[i];
+      }
+      store_int8(levels + r * kBlock + key, run);
     }
     units[r] = tile.summaries.share[at] * tile.gains[rows[r]] / scale;
     level_sums[r] = to_float(total);

@@ -36,7 +36,7 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
   }
 }
 
-constexpr int kPanelVectors = kPanelRows / kLanes;
+constexpr int kPanelRows = kPanelVectors * kLanes;
 
 // The lanes of a panel are query rows, so softmax needs no sum across lanes. Both products take
 // this form: out[i] (+)= the sum over j of matrix[i * across + j * along] * panel[j].

@@ -7,7 +7,6 @@
 namespace foveal::FOVEAL_TARGET {
 
 constexpr float kMinStep = 1e-20f;
-constexpr float kMidCode = kLevels / 2.f;
 
 // Returns false if a finite number overflowed.
 template <class T>

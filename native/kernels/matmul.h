@@ -7,6 +7,7 @@
 namespace foveal::FOVEAL_TARGET {
 
 constexpr int kStripVectors = kStrip / kLanes;
+constexpr int kMostInputs = kLanes == 16 ? 6 : 2;  // Whose sums fit in registers.
 constexpr int kWeightsAhead = 2048;  // Bytes; the hardware's prefetcher stops at each page.
 
 // With Streaming, the weights come from memory and not from the cache.
@@ -84,11 +85,14 @@ inline void multiply(const Matrix& matrix, int strip, const std::byte* const* in
     const auto* weights =
         reinterpret_cast<const WeightGroup*>(matrix.data + strip * strip_bytes(matrix.inputs));
     const int groups = groups_for(matrix.inputs);
-    int i = 2 - count % 2;
-    i == 1 ? multiply_int8<1, true>(weights, groups, inputs, out)
-           : multiply_int8<2, true>(weights, groups, inputs, out);
-    for (; i < count; i += 2)
-      multiply_int8<2, false>(weights, groups, inputs + i, out + i * kStrip);
+    // The fewest inputs go first, while the weights arrive.
+    int i = (count - 1) % kMostInputs + 1;
+    with_count<kMostInputs>(i, [&](auto rows) {
+      multiply_int8<rows.value, true>(weights, groups, inputs, out);
+    });
+    for (; i < count; i += kMostInputs) {
+      multiply_int8<kMostInputs, false>(weights, groups, inputs + i, out + i * kStrip);
+    }
   } else {
     in_groups<3>(count, [&](auto rows, int i) {
       for (int k = 0; k < kStrip; k += 4) {

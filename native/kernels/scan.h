@@ -6,7 +6,7 @@
 //   + (q * step).e + d.(code - 7.5)             each bounded by Cauchy-Schwarz.
 #pragma once
 
-#include "kernels/encode.h"
+#include "kernels/nibbles.h"
 #include "kernels/rows.h"
 
 namespace foveal::FOVEAL_TARGET {
@@ -14,7 +14,7 @@ namespace foveal::FOVEAL_TARGET {
 // A float32 dot product, with the steps before and after it, errs by less than this times the sum
 // of its terms' magnitudes. It is several times the textbook bound, to cover the bounds' own
 // rounding too.
-FOVEAL_INLINE float float_error(int width) { return (width / kLanes + 32) * 0x1p-22f; }
+FOVEAL_INLINE float float_error(int width) { return (width / 8 + 32) * 0x1p-22f; }
 
 // estimate = unit * (q8.code) + offset, with a lane for each row.
 struct Fold {
@@ -43,12 +43,12 @@ FOVEAL_INLINE Fold fold_queries(const Tile& tile, int first, int64_t block, cons
   const F4 unit = for_peak > for_sums ? for_peak : for_sums, inverse = 1.f / unit;
 
   F lost[Rows] = {}, lost_norms[Rows] = {};
-  for (int c = 0; c < width; c += 2 * kLanes) {
+  for (int c = 0; c < width; c += kWidthUnit) {
     FOVEAL_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      I levels[2];
+      Run levels;
       FOVEAL_UNROLL
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kRunVectors; ++i) {
         const int at = c + i * kLanes;
         const F scaled = load(queries + r * width + at) * load(record.key_step + at) * inverse[r];
         levels[i] = round_to_int(scaled);
@@ -56,7 +56,7 @@ FOVEAL_INLINE Fold fold_queries(const Tile& tile, int first, int64_t block, cons
         lost[r] += d;
         lost_norms[r] = fma(d, d, lost_norms[r]);
       }
-      store_int8(q8 + r * width + c, levels[0], levels[1]);
+      store_int8(q8 + r * width + c, levels);
     }
   }
   const BlockHeader& header = *record.header;
@@ -136,14 +136,14 @@ template <int Width, int Rows>
 void scan_block(const Tile& tile, int first, int64_t block, const Record& record,
                 const Record& next) {
   const int width = Width ? Width : tile.index->width;
-  alignas(32) int8_t q8[Rows * (Width ? Width : kMaxWidth)];
+  alignas(F) int8_t q8[Rows * (Width ? Width : kMaxWidth)];
   const Fold fold = fold_queries<Rows>(tile, first, block, record, width, q8);
   float* estimates = estimates_at(tile, first, block);
   const auto* next_header = reinterpret_cast<const uint8_t*>(next.header);
   const auto emit = [&](int r, int key, F dots) FOVEAL_LAMBDA {
     store(estimates + r * kBlock + key, fma(dots, splat(fold.unit[r]), splat(fold.offset[r])));
     // Fetches what lies before the next codes a little at a time: a burst would stall.
-    if (r == 0) prefetch(next_header + key / kLanes * width, width);
+    if (r == 0) prefetch(next_header + key / 8 * width, kLanes / 8 * width);
   };
   multiply_nibbles<Rows>(record.key_codes, next.key_codes, kBlock, width, q8, emit);
   summarise<Rows>(tile, first, block);

@@ -5,6 +5,8 @@
 
 namespace foveal::FOVEAL_TARGET {
 
+constexpr int kRegisters = 16;
+
 FOVEAL_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 FOVEAL_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 FOVEAL_INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
@@ -25,8 +27,8 @@ FOVEAL_INLINE void store(Float16* p, F a) {
   write(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FOVEAL_INLINE void store_int8(int8_t* p, I a, I b) {
-  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xD8);
+FOVEAL_INLINE void store_int8(int8_t* p, const Run& run) {
+  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(run[0]), __m256i(run[1])), 0xD8);
   write(p, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 

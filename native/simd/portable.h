@@ -3,6 +3,8 @@
 
 namespace foveal::FOVEAL_TARGET {
 
+constexpr int kRegisters = 16;
+
 FOVEAL_INLINE F fma(F a, F b, F c) { return a * b + c; }
 
 FOVEAL_INLINE F max(F a, F b) {
@@ -57,8 +59,8 @@ FOVEAL_INLINE void store(Float16* p, F a) {
   }
 }
 
-FOVEAL_INLINE void store_int8(int8_t* p, I a, I b) {
-  for (int i = 0; i < kLanes; ++i) p[i] = int8_t(a[i]), p[kLanes + i] = int8_t(b[i]);
+FOVEAL_INLINE void store_int8(int8_t* p, const Run& run) {
+  for (int i = 0; i < kLanes; ++i) p[i] = int8_t(run[0][i]), p[kLanes + i] = int8_t(run[1][i]);
 }
 
 template <class Join>

@@ -1,20 +1,19 @@
-// Vectors of eight lanes. Kernels are written once over this header and compiled for each
-// instruction set, each in the namespace FOVEAL_TARGET. They use no standard-library templates,
-// whose instances the linker would share between instruction sets.
+// Vectors of kLanes floats or integers. Kernels are written once over this header and compiled for
+// each instruction set, each in the namespace FOVEAL_TARGET. They use no standard-library
+// templates, whose instances the linker would share between instruction sets.
 //
 // A target's header supplies:
 //   fma, max, min      max and min give their second argument if either is NaN
 //   round_to_int       to nearest, for magnitudes below 2^22
 //   lane_bits          a comparison's result as one bit a lane
 //   load, store        of the narrow types
-//   store_int8         sixteen lanes that fit in int8
+//   store_int8         a Run of lanes that fit in int8
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
 //   sqrt               of four lanes
-//   load_byte_pairs    sixteen bytes, as two 16-bit numbers in each lane
-//   ByteSums           in each lane, two 16-bit sums that wrap: of the first two and of the last
-//   two
-//                      products of four unsigned bytes with four signed ones. No pair of products
-//                      may leave int16. `total` joins the sums, each times a factor.
+//   load_byte_pairs    bytes, as two 16-bit numbers in each lane
+//   ByteSums           products of four unsigned bytes with four signed ones in each lane, as two
+//                      16-bit sums that wrap: of the first two and of the last two. No pair of
+//                      products may leave int16. `total` joins the sums, each times a factor.
 #pragma once
 
 #include <cstdint>
@@ -27,11 +26,21 @@
 
 namespace foveal::FOVEAL_TARGET {
 
-using F = float __attribute__((vector_size(32)));
-using I = int32_t __attribute__((vector_size(32)));
-using U = uint32_t __attribute__((vector_size(32)));
+#ifdef FOVEAL_SIMD_AVX512
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+
+using F = float __attribute__((vector_size(4 * kLanes)));
+using I = int32_t __attribute__((vector_size(4 * kLanes)));
+using U = uint32_t __attribute__((vector_size(4 * kLanes)));
 using F4 = float __attribute__((vector_size(16)));
-using Halves = uint16_t __attribute__((vector_size(16)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Sixteen lanes, which is what rows are padded to.
+constexpr int kRunVectors = kWidthUnit / kLanes;
+using Run = I[kRunVectors];
 
 struct Float16 {
   uint16_t bits;
@@ -57,7 +66,9 @@ FOVEAL_INLINE void write(void* p, T value) {
 
 }  // namespace foveal::FOVEAL_TARGET
 
-#ifdef FOVEAL_SIMD_AVX2
+#if defined(FOVEAL_SIMD_AVX512)
+#include "simd/avx512.h"
+#elif defined(FOVEAL_SIMD_AVX2)
 #include "simd/avx2.h"
 #else
 #include "simd/portable.h"
@@ -66,7 +77,7 @@ FOVEAL_INLINE void write(void* p, T value) {
 namespace foveal::FOVEAL_TARGET {
 
 // Unaligned, and typed so that the compiler knows a store changes only floats.
-using UnalignedF = float __attribute__((vector_size(32), aligned(4)));
+using UnalignedF = float __attribute__((vector_size(sizeof(F)), aligned(4)));
 
 FOVEAL_INLINE F load(const float* p) { return *reinterpret_cast<const UnalignedF*>(p); }
 FOVEAL_INLINE void store(float* p, F a) { *reinterpret_cast<UnalignedF*>(p) = a; }
@@ -150,22 +161,22 @@ struct Count {
   static constexpr int value = N;
 };
 
+// Calls body(Count<n>), for n from 1 to Most.
+template <int Most, class Body>
+FOVEAL_INLINE void with_count(int n, Body body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_count<Most - 1>(n, body);
+  }
+  body(Count<Most>{});
+}
+
 // Calls body(Count<n>, first) on near-equal groups of at most Most rows, so that a kernel can keep
 // a group's sums in registers.
 template <int Most, class Body>
 FOVEAL_INLINE void in_groups(int rows, Body body) {
-  static_assert(Most == 3 || Most == 4);
   for (int first = 0, groups = (rows + Most - 1) / Most; groups > 0; --groups) {
-    const int size = (rows - first + groups - 1) / groups;
-    if (size == 1) {
-      body(Count<1>{}, first);
-    } else if (size == 2) {
-      body(Count<2>{}, first);
-    } else if (size == 3) {
-      body(Count<3>{}, first);
-    } else if constexpr (Most == 4) {
-      body(Count<4>{}, first);
-    }
+    const int size = groups == 1 ? rows - first : (rows - first + groups - 1) / groups;
+    with_count<Most>(size, [&](auto count) FOVEAL_LAMBDA { body(count, first); });
     first += size;
   }
 }

@@ -1,0 +1,73 @@
+// The primitives of simd.h for AVX-512 with BW, DQ and VL, as every CPU since Skylake-SP has it.
+#pragma once
+
+// GCC 12 takes the deliberately undefined operands of its own intrinsics for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace foveal::FOVEAL_TARGET {
+
+constexpr int kRegisters = 32;
+
+FOVEAL_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+FOVEAL_INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+FOVEAL_INLINE F min(F a, F b) { return _mm512_min_ps(a, b); }
+FOVEAL_INLINE I round_to_int(F a) { return I(_mm512_cvtps_epi32(a)); }
+FOVEAL_INLINE unsigned lane_bits(I mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
+FOVEAL_INLINE F load(const Float16* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
+
+FOVEAL_INLINE F load(const BFloat16* p) {
+  return F(_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(p)), 16));
+}
+
+FOVEAL_INLINE F load(const uint8_t* p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(read<__m128i>(p)));
+}
+
+FOVEAL_INLINE void store_int8(int8_t* p, const Run& run) {
+  write(p, _mm512_cvtepi32_epi8(__m512i(run[0])));
+}
+
+template <class Join>
+FOVEAL_INLINE F4 join_quarters(F a, Join join) {
+  const __m256 half = join(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1));
+  return join(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
+}
+
+template <class Join>
+FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+  const F ab = join(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  const F cd = join(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+  return join_quarters(join(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE)), join);
+}
+
+FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
+
+FOVEAL_INLINE float largest(F a) { return _mm512_reduce_max_ps(a); }
+
+FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
+  return I(_mm512_cvtepu8_epi16(read<__m256i>(p)));
+}
+
+struct ByteSums {
+  __m512i pairs = _mm512_setzero_si512();
+
+  FOVEAL_INLINE void start(I sums) { pairs = __m512i(sums); }
+
+  FOVEAL_INLINE void add(I unsigned_bytes, I bytes) {
+    pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(bytes)));
+    asm volatile("" : "+v"(pairs));  // As in avx2.h.
+  }
+
+  FOVEAL_INLINE I total(I factors = I{} + 0x10001) const {
+    return I(_mm512_madd_epi16(pairs, __m512i(factors)));
+  }
+};
+
+}  // namespace foveal::FOVEAL_TARGET
