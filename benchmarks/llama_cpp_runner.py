@@ -1,5 +1,6 @@
 """llama.cpp as a contestant in `foveal.engine.bench.race`."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ class LlamaRunner:
     chunked = True
 
     def __init__(self, gguf: str, tokens: int, threads: int, flash: bool, cache: str) -> None:
+        # Rotating a quantised cache costs time, and on Granite it overflows llama.cpp's graph.
+        os.environ["LLAMA_ATTN_ROT_DISABLE"] = "1"
         ll.llama_log_set(QUIET, None)
         ll.llama_backend_init()
         model = ll.llama_model_load_from_file(gguf.encode(), ll.llama_model_default_params())

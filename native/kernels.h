@@ -8,7 +8,7 @@
 
 namespace foveal {
 
-constexpr int kMaxLanes = 16;  // The floats in any target's vector divide this.
+constexpr int kMaxLanes = 16;     // The floats in any target's vector divide this.
 constexpr int kPanelVectors = 3;  // Of query rows, which the dense matrix kernel takes at once.
 constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 

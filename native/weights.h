@@ -31,7 +31,7 @@ struct InputGroup {
 
 struct Matrix {
   // If int8, a run of strips: each is its WeightGroups and then kStrip output scales, padded with
-  // zeros. Otherwise floats, [outputs][inputs], where inputs is a multiple of 16.
+  // zeros. Otherwise floats, [outputs][inputs], where inputs is a multiple of 8.
   const std::byte* data;
   const float* bias;  // May be null.
   int outputs, inputs;

@@ -63,17 +63,21 @@ void multiply_floats(const Matrix& matrix, int output, const std::byte* const* i
                  int64_t(smaller(output + k, matrix.outputs - 1)) * matrix.inputs;
   }
   F sums[Rows][4] = {};
-  for (int c = 0; c < matrix.inputs; c += kLanes) {
+  const auto add = [&](int c, auto lanes) FOVEAL_LAMBDA {
     FOVEAL_UNROLL
     for (int k = 0; k < 4; ++k) {
       if (Rows == 1) __builtin_prefetch(weights[k] + 4 * matrix.inputs + c);
-      const F w = load(weights[k] + c);
+      F w = {};
+      __builtin_memcpy(&w, weights[k] + c, lanes.value * sizeof(float));
       FOVEAL_UNROLL
       for (int r = 0; r < Rows; ++r) {
         sums[r][k] = fma(w, load(reinterpret_cast<const float*>(inputs[r]) + c), sums[r][k]);
       }
     }
-  }
+  };
+  int c = 0;
+  for (; c + kLanes <= matrix.inputs; c += kLanes) add(c, Count<kLanes>{});
+  if (c < matrix.inputs) add(c, Count<8>{});  // The inputs are padded, but the weights are not.
   FOVEAL_UNROLL
   for (int r = 0; r < Rows; ++r) write(out + r * kStrip, sum_each(sums[r]));
 }
@@ -87,9 +91,8 @@ inline void multiply(const Matrix& matrix, int strip, const std::byte* const* in
     const int groups = groups_for(matrix.inputs);
     // The fewest inputs go first, while the weights arrive.
     int i = (count - 1) % kMostInputs + 1;
-    with_count<kMostInputs>(i, [&](auto rows) {
-      multiply_int8<rows.value, true>(weights, groups, inputs, out);
-    });
+    with_count<kMostInputs>(
+        i, [&](auto rows) { multiply_int8<rows.value, true>(weights, groups, inputs, out); });
     for (; i < count; i += kMostInputs) {
       multiply_int8<kMostInputs, false>(weights, groups, inputs + i, out + i * kStrip);
     }

@@ -64,8 +64,8 @@ void pack_output(const T* row, int inputs, int output, WeightGroup* groups, floa
     const F inverse = {a, a, b, b, a, a, b, b};
     int8_t levels[kGroup];
     for (int v = 0; v < kGroupVectors; v += 2) {
-      store_int8(levels + v * kLanes, {round_to_int(x[v] * inverse),
-                 round_to_int(x[v + 1] * inverse)});
+      store_int8(levels + v * kLanes,
+                 {round_to_int(x[v] * inverse), round_to_int(x[v + 1] * inverse)});
     }
     for (int i = 0; i < kGroup / 4; ++i) {
       write(groups[group].levels[i][output], read<uint32_t>(levels + 4 * i) ^ 0x80808080);

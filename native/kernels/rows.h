@@ -102,8 +102,12 @@ void add_weighted(const T* const* vectors, int count, const float* weights, int 
     const float* w = weights + first * kBlock;
     float* out = totals + first * width;
     int c = 0;
-    for (; c + 4 * kLanes <= width; c += 4 * kLanes) { add_channels<size.value, 4>(vectors, count, w, c, width, out); }
-    for (; c < width; c += kWidthUnit) { add_channels<size.value, kRunVectors>(vectors, count, w, c, width, out); }
+    for (; c + 4 * kLanes <= width; c += 4 * kLanes) {
+      add_channels<size.value, 4>(vectors, count, w, c, width, out);
+    }
+    for (; c < width; c += kWidthUnit) {
+      add_channels<size.value, kRunVectors>(vectors, count, w, c, width, out);
+    }
   });
 }
 

@@ -28,7 +28,8 @@ FOVEAL_INLINE void store(Float16* p, F a) {
 }
 
 FOVEAL_INLINE void store_int8(int8_t* p, const Run& run) {
-  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(run[0]), __m256i(run[1])), 0xD8);
+  const __m256i words =
+      _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(run[0]), __m256i(run[1])), 0xD8);
   write(p, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 

@@ -44,7 +44,8 @@ template <class Join>
 FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
   const F ab = join(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
   const F cd = join(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-  return join_quarters(join(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE)), join);
+  return join_quarters(join(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE)),
+                       join);
 }
 
 FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }

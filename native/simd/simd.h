@@ -3,6 +3,7 @@
 // templates, whose instances the linker would share between instruction sets.
 //
 // A target's header supplies:
+//   kRegisters         how many vectors its registers hold
 //   fma, max, min      max and min give their second argument if either is NaN
 //   round_to_int       to nearest, for magnitudes below 2^22
 //   lane_bits          a comparison's result as one bit a lane

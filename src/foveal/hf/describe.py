@@ -112,8 +112,8 @@ def _norm(module: nn.Module | None, family: str, size: int) -> lib.Norm:
 
 
 def _float_matrix(weight: Tensor, bias: Tensor | None, shape: Shape) -> lib.Matrix:
-    if shape[1] % 16:
-        raise UnsupportedError(f"a width of {shape[1]} is not divisible by 16")
+    if shape[1] % 8:
+        raise UnsupportedError(f"a width of {shape[1]} is not divisible by 8")
     addresses = address(_floats(weight, *shape)), address(_floats(bias, shape[0]))
     return lib.Matrix(*addresses, *shape, False)
 
