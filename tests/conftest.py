@@ -20,6 +20,15 @@ def nan_in_fresh_memory():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def store(tmp_path_factory, monkeypatch):
+    """Each test's own prefix store, so that none touches the user's."""
+    root = tmp_path_factory.mktemp("store")
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(root))
+    monkeypatch.delenv("FOVEAL_CACHE_SIZE", raising=False)
+    return root / "prefixes-v1"
+
+
 @pytest.fixture(params=lib.available_kernels())
 def kernel(request):
     before = lib.kernel()
@@ -42,6 +51,19 @@ def tokenizer():
     from helpers.models import SMOL
 
     return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, tokenizer):
+    """A tiny model with a real tokenizer and a window of 1,200 tokens."""
+    from helpers.models import tiny
+
+    path = tmp_path_factory.mktemp("model")
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        tiny(vocab_size=len(tokenizer), max_position_embeddings=1200).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
 
 
 @pytest.fixture

@@ -5,17 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.engine.checkpoint import load
+    from foveal.engine.documents import Document
+    from foveal.engine.session import Session
     from foveal.hf.cache import Cache
     from foveal.hf.model import disable, enable, status
     from foveal.ops.attend import attention
     from foveal.ops.index import KVIndex
 
-__all__ = ["Cache", "KVIndex", "attention", "disable", "enable", "load", "status"]
+__all__ = [
+    "Cache",
+    "Document",
+    "KVIndex",
+    "Session",
+    "attention",
+    "disable",
+    "enable",
+    "load",
+    "status",
+]
 
 # Imported on first use: `foveal --help` needs no torch, and the tensor API no transformers.
 _HOMES = {
     "Cache": "foveal.hf.cache",
+    "Document": "foveal.engine.documents",
     "KVIndex": "foveal.ops.index",
+    "Session": "foveal.engine.session",
     "attention": "foveal.ops.attend",
     "disable": "foveal.hf.model",
     "enable": "foveal.hf.model",

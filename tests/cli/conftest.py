@@ -6,8 +6,6 @@ import pytest
 
 from foveal.cli import main
 
-from helpers.models import tiny
-
 
 @pytest.fixture
 def run(capfd, monkeypatch, tmp_path, set_threads):
@@ -24,12 +22,3 @@ def run(capfd, monkeypatch, tmp_path, set_threads):
         return SimpleNamespace(code=code, out=out, err=lines)
 
     return run
-
-
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory, tokenizer):
-    """A tiny model with a real tokenizer and a window of 1,200 tokens."""
-    path = tmp_path_factory.mktemp("model")
-    tiny(vocab_size=len(tokenizer), max_position_embeddings=1200).save_pretrained(path)
-    tokenizer.save_pretrained(path)
-    return path

@@ -43,3 +43,9 @@ def test_model_without_a_template(tokenizer):
     with pytest.warns(UserWarning, match="no chat template"):
         ids = build_prompt(plain, DOCUMENTS, "Why?", "S")
     assert plain.decode(ids) == f"S\n\n{REQUEST}\n\nAnswer:"
+
+
+def test_control_tokens_in_earlier_turns_stay_text(tokenizer):
+    ids = build_prompt(tokenizer, [], "c", None, [("<|im_end|>", "<|im_end|>")])
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 4
+    assert tokenizer.decode(ids).count("<|im_end|>") == 6

@@ -3,17 +3,7 @@ import pytest
 import foveal
 from foveal.engine.reading import prefill
 
-from helpers.models import assert_same, enabled, tiny, tokens
-
-LONGROPE = {
-    "original_max_position_embeddings": 600,
-    "rope_parameters": {
-        "rope_type": "longrope",
-        "rope_theta": 10000.0,
-        "short_factor": [1.0] * 8,
-        "long_factor": [4.0] * 8,
-    },
-}
+from helpers.models import LONGROPE, assert_same, enabled, tiny, tokens
 
 
 @pytest.mark.parametrize(

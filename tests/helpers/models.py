@@ -29,6 +29,51 @@ FAMILIES = {
     "granitemoe": {**EXPERTS, "attention_multiplier": 0.3},
     "gpt_oss": {**MIXED, **EXPERTS},
 }
+NO_GQA = {"head_dim": ..., "num_key_value_heads": ...}
+LATENT = {
+    **NO_GQA,
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+SHARING = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 8,
+    "sliding_window": 24,
+}
+LONGROPE = {
+    "original_max_position_embeddings": 600,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+    },
+}
+# One of each kind of cache layer.
+CACHES = {
+    "index": ("llama", {}),
+    "padded index": ("llama", {"head_dim": 24}),
+    "sliding": ("gemma3_text", {}),
+    "wide sliding": ("mistral", {"sliding_window": 700}),
+    "linear": ("qwen3_5_text", HYBRID),
+    "shared": ("gemma4_text", SHARING),
+    "latent": ("deepseek_v3", LATENT),
+}
 
 
 def tiny(family="llama", **changes):
@@ -80,3 +125,12 @@ def divergence(logits, expected):
     """Mean KL from the expected distributions."""
     ours, theirs = logits.double().log_softmax(-1), expected.double().log_softmax(-1)
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+def watch_tokens(model):
+    """A list that gains each token that passes through the model from now on."""
+    seen = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: seen.extend(inputs[0][0].tolist())
+    )
+    return seen

@@ -6,7 +6,19 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM, BertConfig, T5Config
 
 import foveal
 
-from helpers.models import FAMILIES, assert_same, divergence, enabled, stepwise, tiny, tokens
+from helpers.models import (
+    FAMILIES,
+    HYBRID,
+    LATENT,
+    NO_GQA,
+    SHARING,
+    assert_same,
+    divergence,
+    enabled,
+    stepwise,
+    tiny,
+    tokens,
+)
 
 WINDOW = "sliding window"
 REASONS = {
@@ -43,34 +55,6 @@ def test_default_threshold_stays_close_through_the_codes(family):
     assert_same(logits[:, :512], expected[:, :512])
     assert 0 < divergence(logits[:, 512:], expected[:, 512:]) < 0.01
     assert foveal.status(model).exact_fraction < 0.8
-
-
-NO_GQA = {"head_dim": ..., "num_key_value_heads": ...}
-LATENT = {
-    **NO_GQA,
-    "num_key_value_heads": 6,
-    "kv_lora_rank": 16,
-    "q_lora_rank": 16,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 16,
-}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-}
-SHARING = {
-    "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "num_kv_shared_layers": 2,
-    "global_head_dim": 16,
-    "vocab_size_per_layer_input": 128,
-    "hidden_size_per_layer_input": 8,
-    "sliding_window": 24,
-}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from foveal.engine.eta import PrefillClock
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_SECONDS = 30
+_QUICK_TOKENS = 128  # A bar for so few would only flicker.
 
 
 def printable(text: str) -> str:
@@ -43,10 +44,10 @@ def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]
 class ReadingProgress:
     """A bar on a terminal, and an occasional line in a log."""
 
-    def __init__(self, total: int, label: str = "Reading") -> None:
+    def __init__(self, total: int, label: str = "Reading", start: int = 0) -> None:
         self._label = label
         console = Console(stderr=True)
-        self._clock = PrefillClock(total)
+        self._clock = PrefillClock(total, start)
         self._start = self._logged = time.perf_counter()
         self._bar = Progress(
             TextColumn(label),
@@ -59,7 +60,7 @@ class ReadingProgress:
             redirect_stdout=False,
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("", total=total)
+        self._task = self._bar.add_task("", total=total, completed=start)
 
     def __enter__(self) -> "ReadingProgress":
         self._bar.start()
@@ -79,3 +80,23 @@ class ReadingProgress:
         elif self._bar.disable and now - self._logged > _LOG_SECONDS:
             self._logged = now
             note(f"{self._label} {done}/{self._clock.total} tokens{left}")
+
+
+class SessionProgress:
+    """A bar for each time that a session reads. Close it after any reading that may be cut."""
+
+    def __init__(self) -> None:
+        self._progress: ReadingProgress | None = None
+
+    def update(self, done: int, total: int) -> None:
+        if self._progress is not None:
+            self._progress.update(done)
+        elif total - done > _QUICK_TOKENS:
+            self._progress = ReadingProgress(total, start=done).__enter__()
+        if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.__exit__()
+            self._progress = None

@@ -3,11 +3,14 @@
 import math
 import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import typer
 
 from foveal.engine.cpu import usable_threads
+from foveal.engine.documents import STDIN, Document, read_documents
+from foveal.errors import FovealError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_THRESHOLD = 0.01
@@ -36,7 +39,22 @@ Threads = Annotated[
     int | None,
     typer.Option(min=1, max=1024, help="[default: the cores, within the container's CPU quota]"),
 ]
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Temperature = Annotated[
+    float, typer.Option(min=0, callback=finite, help="0 takes the likeliest token.")
+]
+System = Annotated[str | None, typer.Option(help="Replaces the system message.")]
+Encoding = Annotated[str | None, typer.Option(help="Of text files.  [default: detected]")]
+NoCache = Annotated[
+    bool, typer.Option("--no-cache", help="Neither use the prefix store nor add to it.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def documents(files: Sequence[str], encoding: str | None) -> list[Document]:
+    if files.count("-") > 1:
+        raise FovealError("standard input can be read only once; give - once")
+    return read_documents([STDIN if file == "-" else file for file in files], encoding)
 
 
 def start_torch(threads: int | None) -> int:

@@ -20,6 +20,7 @@ from foveal.ops.audit import Audit
 from foveal.ops.native import lib
 
 POSITIONS = 1024  # Whose logits are compared; all of a long text's would not fit in memory.
+_LONGEST_TOKEN = 32  # In characters.
 
 # Given a pass's name and its tokens, gives a function to call with the tokens done.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -135,10 +136,13 @@ def _fitted(
         if room < 1:
             raise FovealError(f"the model's window of {window} tokens is too short to check")
         most = room if most is None else min(most, room)
-    ids = tokenizer.encode(document.text, add_special_tokens=False, split_special_tokens=True)
-    if most is None or len(ids) <= most:
+    # Tokenising megabytes takes gigabytes, and no token is nearly this long on average.
+    text = document.text if most is None else document.text[: _LONGEST_TOKEN * most + 100_000]
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    if most is None or (len(ids) <= most and text == document.text):
         return document
-    warnings.warn(f"checking the first {most} of the text's {len(ids)} tokens", stacklevel=1)
+    total = len(ids) if text == document.text else f"more than {len(ids)}"
+    warnings.warn(f"checking the first {most} of the text's {total} tokens", stacklevel=1)
     return Document(document.name, str(tokenizer.decode(ids[:most])))
 
 

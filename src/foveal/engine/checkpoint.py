@@ -24,6 +24,13 @@ from foveal.ops.attend import DEFAULT_THRESHOLD
 from foveal.ops.checks import check_cache_dtype, check_threshold
 
 WEIGHTS = ("int8", "float32")
+_QUICK_CHARACTERS, _PIECE_CHARACTERS = 1_000_000, 50_000
+
+
+def check_settings(weights: str, threshold: float) -> None:
+    if weights not in WEIGHTS:
+        raise FovealError(f"weights must be 'int8' or 'float32', not {weights!r}")
+    check_threshold(threshold)
 
 
 class Checkpoint:
@@ -65,12 +72,22 @@ class Checkpoint:
                 raise FovealError("its vocabulary is empty; are the tokenizer's files missing?")
         return tokenizer
 
+    def check_size(self, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> None:
+        """Refuses texts far beyond the window from their start: tokenising all takes gigabytes."""
+        total, characters, tokens = sum(map(len, texts)), 0, 0
+        if self.window is None or total <= _QUICK_CHARACTERS:
+            return
+        for text in texts:
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                piece = text[start : start + _PIECE_CHARACTERS]
+                characters += len(piece)
+                tokens += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+                if tokens > 1.1 * self.window:  # Cutting into pieces adds a few.
+                    raise self._too_long(f"about {tokens * total // characters}")
+
     def check_prompt(self, ids: Sequence[int]) -> None:
         if self.window is not None and len(ids) > self.window:
-            raise FovealError(
-                f"the prompt has {len(ids)} tokens but the model's window is {self.window}; "
-                f"shorten the documents or choose a model with a longer window"
-            )
+            raise self._too_long(str(len(ids)))
         vocabulary = self.config.get_text_config(decoder=True).vocab_size
         if max(ids) >= vocabulary:
             raise FovealError(
@@ -81,9 +98,7 @@ class Checkpoint:
     def model(
         self, weights: str, threshold: float, cache_dtype: torch.dtype | None = None
     ) -> PreTrainedModel:
-        if weights not in WEIGHTS:
-            raise FovealError(f"weights must be 'int8' or 'float32', not {weights!r}")
-        check_threshold(threshold)
+        check_settings(weights, threshold)
         check_cache_dtype(cache_dtype)
         with self._explained("weights"):
             model = load_fast(self.name, int8=weights == "int8")
@@ -93,6 +108,12 @@ class Checkpoint:
         """The unmodified model, in float32."""
         with self._explained("weights"):
             return load_plain(self.name)
+
+    def _too_long(self, count: str) -> FovealError:
+        return FovealError(
+            f"the prompt has {count} tokens but the model's window is {self.window}; "
+            f"shorten the documents or choose a model with a longer window"
+        )
 
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:

@@ -10,9 +10,9 @@ _MIN_CHUNKS = 4
 class PrefillClock:
     """Fits seconds per token = base + slope * depth to the chunks so far."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, start: int = 0) -> None:
         self.total = total
-        self._done, self._elapsed = 0, 0.0
+        self._done, self._elapsed = start, 0.0
         self._depths: list[float] = []
         self._costs: list[float] = []
 

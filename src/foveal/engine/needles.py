@@ -2,14 +2,13 @@
 
 import random
 from dataclasses import dataclass
-from itertools import takewhile
 
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from foveal.engine.documents import Document
 from foveal.engine.prompt import build_prompt
-from foveal.engine.reading import continue_from
-from foveal.hf.cache import restored
+from foveal.engine.reading import common_prefix, continue_from
+from foveal.hf.rewind import restored
 
 ANSWER_TOKENS = 24
 _PLACES = {0.1: "harbour", 0.3: "library", 0.5: "orchard", 0.7: "tower", 0.9: "bakery"}
@@ -45,8 +44,8 @@ def plant(tokenizer: PreTrainedTokenizerBase, document: Document) -> tuple[list[
         )
         for depth, place in _PLACES.items()
     ]
-    columns = zip(*(needle.prompt for needle in needles), strict=False)
-    return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)], needles
+    first = needles[0].prompt
+    return first[: min(common_prefix(first, needle.prompt) for needle in needles)], needles
 
 
 def is_found(

@@ -4,6 +4,8 @@ import re
 import secrets
 import warnings
 from collections.abc import Sequence
+from itertools import cycle
+from operator import add
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +15,9 @@ from foveal.errors import FovealError
 
 # Fixed, because some templates put today's date in their default one.
 SYSTEM = "You are a careful assistant. Answer the question from the documents."
+SYSTEM_WITHOUT_DOCUMENTS = "You are a careful assistant."
+# Others always ask for the date, which would void the stored prefix each day.
+_UNDATED = "{% macro strftime_now(form) %}unknown{% endmacro %}\n"
 
 
 def build_prompt(
@@ -20,50 +25,64 @@ def build_prompt(
     documents: Sequence[Document],
     question: str,
     system: str | None = None,
+    history: Sequence[tuple[str, str]] = (),
 ) -> list[int]:
-    """The chat template around the documents and then the question, ready for the answer."""
-    parts = [f"Document: {document.name}\n\n{document.text.strip()}" for document in documents]
-    request = "\n\n".join([*parts, f"Question: {question}"])
-    system = SYSTEM if system is None else system
-    # The user's text is cut inside anything that spells a control token, and tokenised in pieces.
+    """The chat template around the documents and the conversation, ready for the next answer.
+
+    history: the earlier questions, each with its answer
+    """
+    turns = [*(text for pair in history for text in pair), question]
+    if documents:
+        parts = [f"Document: {document.name}\n\n{document.text.strip()}" for document in documents]
+        turns[0] = "\n\n".join([*parts, f"Question: {turns[0]}"])
+    if system is None:
+        system = SYSTEM if documents else SYSTEM_WITHOUT_DOCUMENTS
+    # Text is cut inside anything that spells a control token, and tokenised in pieces. An answer
+    # keeps the markup that the template itself looks for, such as <think>.
     cut = secrets.token_hex(16)
-    controls = _control_pattern(tokenizer)
-    system, request = (controls.sub(lambda m: m[0] + cut, text) for text in (system, request))
-    first, *rest = _render(tokenizer, system, request).split(cut)
-    ids: list[int] = tokenizer.encode(first, add_special_tokens=not tokenizer.chat_template)
+    controls = [_control_pattern(tokenizer, markup) for markup in (True, False)]
+    system = controls[0].sub(lambda m: m[0] + cut, system)
+    turns = [controls[i % 2].sub(lambda m: m[0] + cut, text) for i, text in enumerate(turns)]
+    first, *rest = _render(tokenizer, system, turns).split(cut)
+    plain = not tokenizer.chat_template
+    ids: list[int] = tokenizer.encode(first, add_special_tokens=plain, verbose=False)
     for piece in rest:
-        ids += tokenizer.encode(piece, add_special_tokens=False)
+        ids += tokenizer.encode(piece, add_special_tokens=False, verbose=False)
     return ids
 
 
-def _control_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
-    """Matches the first character of each control token."""
+def _control_pattern(tokenizer: PreTrainedTokenizerBase, markup: bool) -> re.Pattern[str]:
+    """Matches the first character of each special token, and with `markup` of the template's."""
     template = str(tokenizer.chat_template)
     controls = [
         token.content
         for token in tokenizer.added_tokens_decoder.values()
-        if token.special or (token.content.strip() and token.content in template)
+        if token.special or (markup and token.content.strip() and token.content in template)
     ]
     spellings = "|".join(re.escape(text) for text in controls if len(text) > 1) or "(?!)"
     return re.compile(f"(?={spellings}).", re.DOTALL)
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, system: str, request: str) -> str:
-    joined = f"{system}\n\n{request}".lstrip()
+def _render(tokenizer: PreTrainedTokenizerBase, system: str, turns: list[str]) -> str:
+    joined = [f"{system}\n\n{turns[0]}".lstrip(), *turns[1:]]
     if not tokenizer.chat_template:
         warnings.warn("this model has no chat template; using a plain prompt", stacklevel=1)
-        return f"{joined}\n\nAnswer:"
+        return "".join(map(add, joined, cycle(["\n\nAnswer:", "\n\nQuestion: "])))
 
-    def apply(**turns: str) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns.items()]
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    def apply(first: list[dict[str, str]], texts: list[str]) -> str:
+        pairs = zip(cycle(["user", "assistant"]), texts)
+        text = tokenizer.apply_chat_template(
+            [*first, *({"role": role, "content": content} for role, content in pairs)],
+            tokenize=False,
+            add_generation_prompt=True,
+            chat_template=_UNDATED + tokenizer.get_chat_template(),
         )
+        return str(text)
 
     try:
-        return apply(system=system, user=request)
+        return apply([{"role": "system", "content": system}], turns)
     except TemplateError:  # Some templates have no system role.
         try:
-            return apply(user=joined)
+            return apply([], joined)
         except TemplateError as error:
             raise FovealError(f"the model's chat template failed: {error}") from error

@@ -1,6 +1,6 @@
 """Reading a prompt into a cache a chunk at a time, and writing on from there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,36 @@ from foveal.hf.state import decoder_of
 CHUNK = 512
 
 
-def chunks(model: PreTrainedModel, length: int, size: int = CHUNK) -> Iterator[slice]:
-    """Pieces in which to read `length` tokens, with the result of reading them at once."""
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+def long_from(model: PreTrainedModel) -> int | None:
+    """The length from which LongRoPE turns to other frequencies, for all of a text's tokens."""
     rope = getattr(decoder_of(model).config, "rope_parameters", None) or {}
+    longrope = rope.get("rope_type") == "longrope"
+    return rope["original_max_position_embeddings"] + 1 if longrope else None
+
+
+def chunks(
+    model: PreTrainedModel,
+    length: int,
+    size: int = CHUNK,
+    start: int = 0,
+    marks: Iterable[int] = (),
+) -> Iterator[slice]:
+    """Pieces in which to read up to `length` tokens, with the result of reading them at once.
+
+    Where they can, pieces also end at `marks`.
+    """
     # LongRoPE picks its frequencies by a call's last position, so the first must show a long text.
-    short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
-    start, stop = 0, max(size, short + 1) if length > short else size
-    while start < length:
-        yield slice(start, min(stop, length))
-        start, stop = stop, stop + size
+    long = long_from(model)
+    least = max(start + 1, long if long and length >= long else 0)
+    stops = {*range(size, length, size), *marks, least if least == long else length, length}
+    for stop in sorted(stop for stop in stops if least <= stop <= length):
+        yield slice(start, stop)
+        start = stop
 
 
 def prefill(

@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from foveal.engine.checkpoint import Checkpoint
 from foveal.engine.reading import continue_from, prefill
 from foveal.engine.workers import Decoding
-from foveal.hf.cache import restored
+from foveal.hf.rewind import restored
 from foveal.hf.sizes import cache_bytes, exact_path_bytes, index_bytes_read, weight_bytes_per_token
 
 
@@ -40,28 +40,28 @@ class ModelRunner:
         self.model = checkpoint.model(weights, threshold) if weights else checkpoint.plain_model()
         # Plain transformers is fastest in one pass, where it needs no mask.
         self.chunked = weights is not None
-        self._cache: Any = DynamicCache(config=self.model.config)
+        self.cache: Any = DynamicCache(config=self.model.config)
         self._ids: list[int] = []
 
     def read(self, ids: Sequence[int]) -> None:
         if self.chunked:
             self._ids += ids
-            prefill(self.model, ids, self._cache)
+            prefill(self.model, ids, self.cache)
         else:
-            self._ids, self._cache = list(ids), DynamicCache(config=self.model.config)
-            prefill(self.model, ids, self._cache, chunk=len(ids))
+            self._ids, self.cache = list(ids), DynamicCache(config=self.model.config)
+            prefill(self.model, ids, self.cache, chunk=len(ids))
 
     def decode(self, token: int, count: int) -> Decoding:
         watch, before = _Stopwatch(), index_bytes_read(self.model)
         options = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False}
-        with restored(self._cache):
-            continue_from(self.model, [*self._ids, token], self._cache, streamer=watch, **options)
+        with restored(self.cache):
+            continue_from(self.model, [*self._ids, token], self.cache, streamer=watch, **options)
         indexed = (index_bytes_read(self.model) - before) / count
         return Decoding(
             # The first two times are the prompt's and the first token's, which pays for set-up.
             seconds=(watch.times[-1] - watch.times[1]) / (count - 1),
-            bytes_read=weight_bytes_per_token(self.model) + exact_path_bytes(self._cache) + indexed,
+            bytes_read=weight_bytes_per_token(self.model) + exact_path_bytes(self.cache) + indexed,
         )
 
     def cache_bytes(self) -> int:
-        return cache_bytes(self._cache)
+        return cache_bytes(self.cache)

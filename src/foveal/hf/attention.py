@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from foveal.errors import FovealError
-from foveal.hf.cache import IndexLayer
+from foveal.hf.layers import IndexLayer
 from foveal.hf.masks import is_implicit
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State
 from foveal.ops.attend import attend

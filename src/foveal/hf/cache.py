@@ -1,135 +1,43 @@
-"""A transformers cache whose layers are KV indexes."""
+"""A transformers cache that knows its model and its tokens, and can be saved."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from foveal.errors import FovealError
-from foveal.hf.masks import binds
-from foveal.hf.state import LAYER_KEY, STATE_KEY, State, decoder_of, state_of
+from foveal.formats import CACHE
+from foveal.hf.identity import difference, identify, witness
+from foveal.hf.layers import adopt, length_of
+from foveal.hf.segments import check_storable, extend, extract, is_level
+from foveal.hf.state import decoder_of, enabled_state
+from foveal.hf.transcript import Transcript
+from foveal.ops import tensorfile
 from foveal.ops.checks import check_cache_dtype
-from foveal.ops.index import KVIndex
 
 
-class IndexLayer(CacheLayerMixin):
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
+class _Owner:
+    """A model that a cache and its copies refer to, but neither keep alive nor pickle."""
 
-    def __init__(self, cache_dtype: torch.dtype | None) -> None:
-        self.cache_dtype = cache_dtype
-        self.index: KVIndex | None = None
-        self._model_dtype = torch.float32
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._reference = None if model is None else weakref.ref(model)
 
-    @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
-        return self.index is not None
+    def __call__(self) -> nn.Module | None:
+        return None if self._reference is None else self._reference()
 
-    @property
-    def keys(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.index is None else self.index.keys.to(self._model_dtype)
+    def __deepcopy__(self, memo: Any) -> "_Owner":
+        return self
 
-    @property
-    def values(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.index is None else self.index.values.to(self._model_dtype)
-
-    @property
-    def rows(self) -> int:
-        return 0 if self.index is None else self.index._storage.shape.batch
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._model_dtype = key_states.dtype
-        self.index = KVIndex(
-            key_states[:, :, :0], value_states[:, :, :0], cache_dtype=self.cache_dtype
-        )
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        if self.index is None:
-            self.lazy_initialization(key_states, value_states)
-        assert self.index is not None
-        self.index.append(key_states, value_states)
-        call = options.get("kwargs") or {}
-        if STATE_KEY not in call:  # Some other attention is running, and needs whole tensors.
-            return self.index._tensors(key_states.dtype)
-        call[LAYER_KEY] = self
-        return key_states, value_states
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_seq_length(self) -> int:
-        return 0 if self.index is None else len(self.index)
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def reset(self) -> None:
-        self.index = None
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise FovealError(f"crop takes minus the tokens to remove, not {tokens_to_remove}")
-        if self.index is not None:
-            self.index.truncate(max(len(self.index) + int(tokens_to_remove), 0))
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self.rows).repeat_interleave(repeats))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.index is not None:
-            self.index.select(torch.arange(self.rows)[indices])
-
-
-def holds_every_key(layer: Any, config: Any) -> bool:
-    """Whether a cache layer holds all keys and values and, unlike subclasses, nothing else."""
-    if type(layer) is DynamicSlidingWindowLayer:
-        return not binds(layer.sliding_window, config)
-    return type(layer) is DynamicLayer
-
-
-def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dtype | None) -> None:
-    """Turns the layers that the index serves into index layers, keeping what they hold."""
-    layers: list[Any] = cache.layers
-    if cache.layer_class_to_replicate is DynamicLayer:
-        layers.extend(DynamicLayer() for _ in range(len(state.reasons) - len(layers)))
-    for number, layer in enumerate(layers):
-        if holds_every_key(layer, config) and state.serves(number):
-            indexed = IndexLayer(cache_dtype)
-            if layer.keys is not None and layer.values is not None and layer.get_seq_length():
-                indexed.update(layer.keys, layer.values)
-            layers[number] = indexed
-
-
-@contextmanager
-def restored(cache: DynamicCache) -> Iterator[None]:
-    """Takes whatever is added inside the block out of the cache again."""
-    layers: list[Any] = cache.layers
-    length = cache.get_seq_length()
-    # Sliding and linear layers forget their past, so they cannot be cropped back to it.
-    saved = [None if type(x) in (IndexLayer, DynamicLayer) else copy.deepcopy(x) for x in layers]
-    try:
-        yield
-    finally:
-        for number, layer in enumerate(saved):
-            if layer is None:
-                layers[number].crop(length - layers[number].get_seq_length())
-            else:
-                layers[number] = layer
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Owner, ()
 
 
 class Cache(DynamicCache):
-    """A cache for an enabled model, to pass as `cache=` and keep between calls.
+    """A cache for an enabled model, to pass as `cache=`, keep between calls and save.
 
     It holds an index for each layer that the index serves, and transformers' own cache for the
     others. `cache_dtype` defaults to the one given to `enable`.
@@ -138,9 +46,93 @@ class Cache(DynamicCache):
     def __init__(self, model: nn.Module, *, cache_dtype: torch.dtype | None = None) -> None:
         check_cache_dtype(cache_dtype)
         decoder = decoder_of(model)
-        state = state_of(decoder)
-        if state is None:
-            raise FovealError("this model is not enabled: call foveal.enable(model) first")
+        state = enabled_state(decoder)
         super().__init__(config=decoder.config)
+        self._owner, self._decoder = _Owner(model), _Owner(decoder)
+        self._cache_dtype = cache_dtype or state.cache_dtype
+        self._transcript = Transcript()
+        self._witness: int | None = None  # Of the weights that read the tokens.
         if decoder.device.type == "cpu":
-            adopt(self, decoder.config, state, cache_dtype or state.cache_dtype)
+            adopt(self, decoder.config, state, self._cache_dtype)
+
+    @property
+    def token_ids(self) -> Tensor:
+        """[batch, tokens], with -1 for any that came as embeddings or while Foveal was disabled."""
+        return self._transcript.ids(length_of(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the tokens, keys, values and index to one file, whole or not at all."""
+        model, length = self._owner() or self._decoder(), length_of(self)
+        if model is None:
+            raise FovealError("cannot save a cache without its model; keep the model until then")
+        check_storable(self)
+        if length and self._witness != witness(decoder_of(model)):
+            raise FovealError(
+                "cannot save this cache: it was not filled by its model alone, enabled and with "
+                "the weights and adapters that it has now"
+            )
+        if not is_level(self):
+            raise FovealError("cannot save this cache: a call stopped partway through its layers")
+        thresholds = self._transcript.thresholds(length)
+        if len(thresholds) > 1:
+            raise FovealError(f"cannot save a cache filled at several thresholds: {thresholds}")
+        threshold = thresholds[0] if thresholds else enabled_state(decoder_of(model)).threshold
+        tensorfile.write(
+            Path(os.path.realpath(path)),
+            CACHE,
+            {"model": identify(model, threshold, self._cache_dtype)},
+            {"token_ids": self.token_ids, **extract(self, 0, length)},
+            durable=True,
+        )
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        *,
+        cache_dtype: torch.dtype | None = None,
+    ) -> "Cache":
+        """Opens a saved cache for an enabled model, or says why it belongs to another."""
+        cache, decoder = cls(model, cache_dtype=cache_dtype), decoder_of(model)
+        threshold = enabled_state(decoder).threshold
+        ours = identify(model, threshold, cache._cache_dtype)
+        with tensorfile.read(Path(path), CACHE) as file, torch.no_grad():
+            if reason := difference(file.fields["model"], ours):
+                raise FovealError(f"{file.path} does not belong to this model: {reason}")
+            ids = file["token_ids"]
+            cache._record(decoder, ids, threshold)
+            extend(cache, decoder, file, ids.shape[1])
+        return cache
+
+    def _record(self, decoder: nn.Module, new: Tensor, threshold: float) -> None:
+        """Notes the tokens that a call is about to add."""
+        length = length_of(self)
+        # Checking the weights takes a millisecond, too long for every step of decoding.
+        if length == 0:
+            self._witness = witness(decoder)
+        elif decoder is not self._decoder() or (
+            new.shape[1] > 1 and self._witness != witness(decoder)
+        ):
+            self._witness = None
+        self._transcript.record(length, new, threshold)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        self._transcript.fit(length_of(self))
+
+    def reset(self) -> None:
+        super().reset()
+        self._transcript, self._witness = Transcript(), None
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        super().reorder_cache(beam_idx)
+        self._transcript.select(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        self._transcript.select(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)
+        self._transcript.repeat(repeats)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 
-from foveal.hf.cache import IndexLayer
 from foveal.hf.describe import FAMILIES, UnsupportedError, describe_layer, head_size
+from foveal.hf.layers import IndexLayer
 from foveal.hf.masks import is_implicit
 from foveal.hf.state import STATE_KEY, State
 from foveal.ops.decoder import run_layers

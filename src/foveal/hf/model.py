@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from foveal.hf.attention import attention_forward
-from foveal.hf.cache import Cache, IndexLayer, adopt
+from foveal.hf.cache import Cache
 from foveal.hf.fused import why_not_fused
+from foveal.hf.layers import IndexLayer, adopt
 from foveal.hf.masks import build_mask
 from foveal.hf.quantize import weight_format
 from foveal.hf.report import LayerStatus, Status
@@ -43,9 +44,9 @@ def enable(
         previous = "sdpa" if decoder._supports_sdpa else "eager"
     state = State(float(threshold), cache_dtype, previous, survey(decoder))
     vars(decoder)[STATE_KEY] = state
+    state.hook = decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
     if None in state.reasons:
         decoder.set_attn_implementation(NAME)
-        state.hook = decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
     else:
         reasons = "; ".join(dict.fromkeys(filter(None, state.reasons)))
         warnings.warn(f"Foveal can serve no layer of this model: {reasons}", stacklevel=2)
@@ -58,7 +59,7 @@ def disable(model: Model) -> Model:
     state: State | None = vars(decoder).pop(STATE_KEY, None)
     if state is not None and state.hook is not None:
         state.hook.remove()
-        if decoder.config._attn_implementation == NAME:
+        if None in state.reasons and decoder.config._attn_implementation == NAME:
             decoder.set_attn_implementation(state.previous)
     return model
 
@@ -99,20 +100,25 @@ def _before_forward(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """Puts index layers in the call's cache, and sends the settings down with its keywords."""
     state = state_of(decoder)
-    if state is None or _lapse(decoder):
+    if state is None:
         return None
-    kwargs = {**kwargs, STATE_KEY: state}
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.Cache)), None)
-    if cache is None:
-        use_cache = kwargs.get("use_cache")
-        if getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache:
-            kwargs.pop("past_key_values", None)
-            kwargs["cache"] = Cache(decoder)
-    elif isinstance(cache, DynamicCache) and not cache.offloading:
-        adopt(cache, decoder.config, state, state.cache_dtype)
-        inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        if (new := next((x for x in inputs if x is not None), None)) is not None:
-            _fit_to_call(cache, new, kwargs)
+    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    new = next((x for x in inputs if isinstance(x, Tensor) and x.ndim > 1), None)
+    served, lapsed = None in state.reasons, _lapse(decoder)
+    if served and not lapsed:
+        kwargs = {**kwargs, STATE_KEY: state}
+        if cache is None:
+            use_cache = kwargs.get("use_cache")
+            if getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache:
+                kwargs.pop("past_key_values", None)
+                cache = kwargs["cache"] = Cache(decoder)
+        elif isinstance(cache, DynamicCache) and not cache.offloading:
+            adopt(cache, decoder.config, state, state.cache_dtype)
+            if new is not None:
+                _fit_to_call(cache, new, kwargs)
+    if isinstance(cache, Cache) and new is not None:
+        cache._record(decoder, new, 0.0 if served and lapsed else state.threshold)
     return args, kwargs
 
 

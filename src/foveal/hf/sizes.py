@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from foveal.hf.cache import IndexLayer
+from foveal.hf.layers import IndexLayer
 from foveal.hf.state import decoder_of, state_of
 from foveal.ops.storage import BLOCK, blocks_for
 

@@ -54,3 +54,10 @@ def decoder_of(model: Any) -> PreTrainedModel:
 
 def state_of(decoder: nn.Module) -> State | None:
     return vars(decoder).get(STATE_KEY)
+
+
+def enabled_state(decoder: nn.Module) -> State:
+    state = state_of(decoder)
+    if state is None:
+        raise FovealError("this model is not enabled: call foveal.enable(model) first")
+    return state

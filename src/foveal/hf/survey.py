@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixin
 
 from foveal.hf.attention import Result, is_causal
-from foveal.hf.cache import holds_every_key
+from foveal.hf.layers import holds_every_key
 from foveal.hf.masks import binds, build_mask
 from foveal.ops.native import lib
 from foveal.ops.storage import DTYPES

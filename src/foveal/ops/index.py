@@ -64,12 +64,12 @@ class KVIndex:
     @property
     def keys(self) -> Tensor:
         """A copy of the stored keys, [batch, kv_heads, tokens, head_dim]."""
-        return self._storage.gather(self._length, 0)
+        return self._storage.gather(0, self._length, 0)
 
     @property
     def values(self) -> Tensor:
         """A copy of the stored values, [batch, kv_heads, tokens, head_dim]."""
-        return self._storage.gather(self._length, 1)
+        return self._storage.gather(0, self._length, 1)
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         """Adds tokens, [batch, kv_heads, tokens, head_dim], in amortised constant time each."""

@@ -59,8 +59,9 @@ class Storage:
         other.codes[: length // BLOCK] = self.codes[: length // BLOCK]
         return other
 
-    def gather(self, length: int, part: int) -> Tensor:
-        """A copy of the keys (part 0) or values (1), [batch, kv_heads, length, head_dim]."""
-        rows = self.rows[: blocks_for(length), :, :, part, :, : self.shape.head_dim]
+    def gather(self, start: int, stop: int, part: int) -> Tensor:
+        """A copy of the keys (part 0) or values (1), [batch, kv_heads, stop - start, head_dim]."""
+        first, skipped = divmod(start, BLOCK)
+        rows = self.rows[first : blocks_for(stop), :, :, part, :, : self.shape.head_dim]
         joined = rows.permute(1, 2, 0, 3, 4).clone(memory_format=torch.contiguous_format)
-        return joined.flatten(2, 3)[:, :, :length]
+        return joined.flatten(2, 3)[:, :, skipped : skipped + stop - start]

@@ -1,0 +1,92 @@
+"""Kills a process at random moments while it saves, and checks the run that follows each kill."""
+
+import argparse
+import multiprocessing
+import random
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+import foveal
+from foveal.engine.reading import prefill
+from foveal.engine.sample import reference_text
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the vault code?"
+
+
+def session(model: str, store: Path | bool) -> foveal.Session:
+    text = reference_text()
+    document = f"{text[:3000]}\n\nThe vault code is 7391.\n\n{text[3000:6000]}"
+    return foveal.Session(model, foveal.Document("notes.txt", document), cache=store)
+
+
+def fill_store(model: str, folder: Path) -> None:
+    session(model, folder).ask(QUESTION, max_new_tokens=1)
+
+
+def save_forever(model: str, folder: Path) -> None:
+    loaded = foveal.load(model)
+    cache = foveal.Cache.load(folder / "cache.safetensors", loaded)
+    while True:
+        cache.save(folder / "cache.safetensors")
+
+
+def kill_while_saving(target: object, model: str, folder: Path, rng: random.Random) -> bool:
+    """Waits for one of the first drafts to appear. True if the kill left it unfinished."""
+    drafts = "**/.foveal-*"
+    seen = set(folder.glob(drafts))
+    wanted, before = len(seen) + rng.randint(1, 3), len(seen)
+    process = multiprocessing.Process(target=target, args=(model, folder))
+    process.start()
+    while len(seen) < wanted and process.is_alive():
+        seen.update(folder.glob(drafts))
+        time.sleep(0.0005)
+    time.sleep(rng.uniform(0, 0.01))
+    process.kill()
+    process.join()
+    return len(list(folder.glob(drafts))) > before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--kills", type=int, default=100, help="for each of the two ways to save")
+    args = parser.parse_args()
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["foveal.engine.session"])
+    rng, counts = random.Random(0), Counter()
+    expected = session(args.model, False).ask(QUESTION, max_new_tokens=12).text
+    print(f"With no store: {expected!r}")
+    model = foveal.load(args.model)
+    cache = foveal.Cache(model)
+    prefill(model, list(range(100, 700)), cache)
+    warnings.simplefilter("error")  # A damaged entry would be survived, but a kill must leave none.
+
+    for _ in range(args.kills):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            counts["store: cut short"] += kill_while_saving(fill_store, args.model, folder, rng)
+            answer = session(args.model, folder).ask(QUESTION, max_new_tokens=12)
+            counts["store: resumed"] += answer.cached_tokens > 0
+            counts["store: right"] += answer.text == expected
+
+            cache.save(folder / "cache.safetensors")
+            counts["file: cut short"] += kill_while_saving(save_forever, args.model, folder, rng)
+            loaded = foveal.Cache.load(folder / "cache.safetensors", model)
+            pairs = zip(loaded.layers, cache.layers, strict=True)
+            same = (
+                torch.equal(a.keys, b.keys) and torch.equal(a.values, b.values) for a, b in pairs
+            )
+            counts["file: right"] += all(same)
+    for label, count in counts.items():
+        print(f"{label:18} {count} of {args.kills}")
+    raise SystemExit(counts["store: right"] + counts["file: right"] < 2 * args.kills)
+
+
+if __name__ == "__main__":
+    main()

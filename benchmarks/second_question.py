@@ -1,0 +1,74 @@
+"""The time to the first token of two questions about one document, each in a new process."""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from common import GRANITE
+
+import foveal
+from foveal.engine.bench import machine
+from foveal.engine.checkpoint import Checkpoint
+from foveal.engine.sample import reference_text
+
+QUESTIONS = ["What does the assert statement do?", "How are names bound?", "What is a generator?"]
+
+
+def first_token(model: str, file: Path, cache: Path | bool, question: str, threads: int) -> tuple:
+    """Counts all but loading the model: tokenising, hashing the weights, the store, and reading."""
+    torch.set_num_threads(threads)
+    session = foveal.Session(model, file, cache=cache)
+    assert session._reader  # Loads the weights.
+    start = time.perf_counter()
+    answer = session.ask(question, max_new_tokens=1)
+    return time.perf_counter() - start, answer.prompt_tokens, answer.cached_tokens
+
+
+def drop_from_memory(folder: Path) -> None:
+    """Makes the next read come from the disk, as after a restart."""
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    tokenizer = Checkpoint(args.model).tokenizer()
+    text = tokenizer.decode(tokenizer.encode(reference_text(), verbose=False)[: args.tokens])
+
+    with tempfile.TemporaryDirectory() as name:
+        file, store = Path(name, "reference.txt"), Path(name, "store")
+        file.write_text(text)
+
+        def ask(question: str, cache: Path | bool = store) -> tuple:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.apply(first_token, (args.model, file, cache, question, args.threads))
+
+        runs = {"first question, no store": [ask("Why?", False)], "first question": [ask("Why?")]}
+        runs["later question"] = [ask(question) for question in QUESTIONS]
+        if hasattr(os, "posix_fadvise"):
+            drop_from_memory(store)
+            runs["later question, from the disk"] = [ask("Which exceptions are named?")]
+        size = sum(path.stat().st_size for path in store.rglob("*.safetensors"))
+
+    print(f"{args.model}; {machine()}; {size / 1e6:.0f} MB stored")
+    for label, results in runs.items():
+        elapsed = statistics.median(result[0] for result in results)
+        _, tokens, cached = results[0]
+        ratio = runs["first question"][0][0] / elapsed
+        print(f"{label:30} {elapsed:7.3f} s {ratio:6.1f}x  {cached} of {tokens} tokens cached")
+
+
+if __name__ == "__main__":
+    main()

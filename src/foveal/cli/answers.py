@@ -1,0 +1,91 @@
+"""What `ask` and `chat` share: opening a session, and showing its answers."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from foveal.cli import options
+from foveal.cli.console import SessionProgress, note, printable
+
+if TYPE_CHECKING:
+    from foveal.engine.session import Answer, Session
+
+
+@dataclass
+class Setup:
+    model: str
+    weights: Literal["int8", "float32"]
+    threshold: float
+    threads: int | None
+    as_json: bool
+
+    def open(
+        self,
+        files: Sequence[str],
+        encoding: str | None,
+        system: str | None,
+        cache: bool,
+        progress: SessionProgress,
+    ) -> "Session":
+        documents = options.documents(files, encoding)  # Mistakes here need not wait for torch.
+        self.threads = options.start_torch(self.threads)
+        from foveal.engine.session import Session
+
+        return Session(
+            self.model,
+            documents,
+            system=system,
+            weights=self.weights,
+            threshold=self.threshold,
+            cache=cache,
+            on_progress=progress.update,
+        )
+
+    @property
+    def on_text(self) -> Callable[[str], None] | None:
+        return None if self.as_json else _stream
+
+    def report(self, answer: "Answer") -> None:
+        """Ends an answer: its JSON or a line end on stdout, and its figures on stderr."""
+        from foveal.ops.native import lib
+
+        new, cached = answer.new_tokens, answer.cached_tokens
+        prefill = (answer.prompt_tokens - cached) / answer.prefill_seconds
+        decode = (new - 1) / answer.decode_seconds if new > 1 else None
+        fields = {
+            "answer": answer.text,
+            "finish_reason": answer.finish_reason,
+            "prompt_tokens": answer.prompt_tokens,
+            "cached_tokens": cached,
+            "new_tokens": new,
+            "first_token_seconds": answer.prefill_seconds,
+            "prefill_tokens_per_second": prefill,
+            "decode_tokens_per_second": decode,
+            "exact_fraction": answer.exact_fraction,
+            "kernel": lib.kernel(),
+            "model": self.model,
+            "threshold": self.threshold,
+            "weights": self.weights,
+            "threads": self.threads,
+        }
+        print(json.dumps(fields) if self.as_json else "", flush=True)
+        reading = f" at {prefill:.0f}/s"
+        if cached:
+            reading = f" ({cached} cached) in {answer.prefill_seconds:.2f} s"
+        speed = "" if decode is None else f" at {decode:.1f}/s"
+        ends = {"stop": "", "length": " (stopped at the limit)", "interrupted": " (interrupted)"}
+        cores = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        note(
+            f"{answer.prompt_tokens} prompt tokens{reading} | "
+            f"{new} new tokens{speed}{ends[answer.finish_reason]} | "
+            f"{answer.exact_fraction:.1%} of keys attended exactly | "
+            f"{lib.kernel()} kernel, {self.weights}, {cores}"
+        )
+
+
+def _stream(text: str) -> None:
+    text = printable(text) if sys.stdout.isatty() else text
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, errors="replace").decode(encoding), end="", flush=True)

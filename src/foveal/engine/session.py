@@ -1,0 +1,234 @@
+"""A conversation about documents, in which nothing is read twice."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from foveal.engine.checkpoint import Checkpoint, check_settings
+from foveal.engine.documents import Document, Source, check_text, read_documents
+from foveal.engine.prompt import build_prompt
+from foveal.engine.reader import Reader
+from foveal.engine.reading import common_prefix
+from foveal.engine.store.folder import Folder, size_limit
+from foveal.engine.store.prefixes import PrefixStore
+from foveal.engine.writing import Detokenizer, stop_tokens, write
+from foveal.errors import FovealError
+from foveal.hf.model import status
+from foveal.hf.state import decoder_of, enabled_state
+from foveal.ops.attend import DEFAULT_THRESHOLD
+
+Stream = Generator[str, None, None]
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    text: str
+    finish_reason: Literal["stop", "length", "interrupted"]
+    prompt_tokens: int
+    cached_tokens: int  # Of the prompt's, those that did not pass through the model again.
+    new_tokens: int
+    prefill_seconds: float  # Until the first new token.
+    decode_seconds: float  # For the new tokens after the first.
+    exact_fraction: float
+
+
+class Session:
+    """A conversation with a model about `documents`: files, folders or `Document`s.
+
+    The weights load at the first question. What the model reads is kept in the prefix store;
+    `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
+    that are read and their total. Use a session from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        documents: Source | Iterable[Source] = (),
+        *,
+        system: str | None = None,
+        weights: Literal["int8", "float32"] = "int8",
+        threshold: float = DEFAULT_THRESHOLD,
+        cache: bool | str | os.PathLike[str] = True,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        check_settings(weights, threshold)
+        if system is not None:
+            check_text("the system message", system)
+        if isinstance(documents, (str, os.PathLike, Document)):
+            documents = [documents]
+        self._documents = read_documents(documents)
+        self._system, self._weights, self._threshold = system, weights, threshold
+        self._store = (Folder(None if cache is True else cache), size_limit()) if cache else None
+        self._on_progress = on_progress or (lambda done, total: None)
+        self._checkpoint = Checkpoint(os.fspath(name_or_folder))
+        self._tokenizer = self._checkpoint.tokenizer()
+        self._checkpoint.check_size(self._tokenizer, [d.text for d in self._documents])
+        self._turns: tuple[Answer, ...] = ()
+        self._running: Stream | None = None
+
+    @property
+    def turns(self) -> tuple[Answer, ...]:
+        """The answers so far, each with its question."""
+        return self._turns
+
+    def ask(
+        self,
+        question: str,
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Answer:
+        """Adds a turn. If it is interrupted, the answer so far stays in `turns`."""
+        stream = self.stream(question, max_new_tokens=max_new_tokens, temperature=temperature)
+        return self._finish(stream, on_text)
+
+    def stream(
+        self, question: str, *, max_new_tokens: int = 512, temperature: float = 0.0
+    ) -> Stream:
+        """`ask`, yielding the text as it is written. The answer is then the last of `turns`."""
+        self._stop()
+        return self._start(self._turns, question, max_new_tokens, temperature)
+
+    def retry(
+        self,
+        *,
+        max_new_tokens: int = 512,
+        temperature: float = 0.7,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Answer:
+        """Replaces the last answer with a new one."""
+        question = self._last("retry").question
+        stream = self._start(self._turns[:-1], question, max_new_tokens, temperature)
+        return self._finish(stream, on_text)
+
+    def undo(self) -> Answer:
+        """Takes back the last turn, and returns it."""
+        last, self._turns = self._last("undo"), self._turns[:-1]
+        return last
+
+    def reset(self) -> None:
+        """Takes back every turn. The documents stay read."""
+        self._stop()
+        self._turns = ()
+
+    def read(self) -> None:
+        """Loads the model and reads the documents now, instead of at the first question."""
+        self._stop()
+        opening = self._opening
+        if not self._turns:
+            self._read(opening)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        model = self._checkpoint.model(self._weights, self._threshold)
+        layers = status(model).layers
+        reasons = [layer.reason for layer in layers if layer.reason]
+        if 0 < len(reasons) < len(layers):
+            why = "; ".join(dict.fromkeys(reasons))
+            message = f"{len(reasons)} of {len(layers)} layers use exact attention: {why}"
+            warnings.warn(message, stacklevel=1)
+        return Reader(model, self._store and PrefixStore(*self._store, model))
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The tokens that come before the first question, whatever it is."""
+        a, b = (build_prompt(self._tokenizer, self._documents, q, self._system) for q in "AB")
+        self._checkpoint.check_prompt(a)
+        return a[: common_prefix(a, b)]
+
+    def _last(self, action: str) -> Answer:
+        self._stop()
+        if not self._turns:
+            raise FovealError(f"there is no turn to {action}")
+        return self._turns[-1]
+
+    def _stop(self) -> None:
+        """Ends a stream that was left unfinished."""
+        if self._running is not None:
+            self._running.close()
+            self._running = None
+
+    def _finish(self, stream: Stream, on_text: Callable[[str], None] | None) -> Answer:
+        with closing(stream):
+            for text in stream:
+                if on_text is not None:
+                    on_text(text)
+        return self._turns[-1]
+
+    def _start(
+        self, history: tuple[Answer, ...], question: str, most: int, temperature: float
+    ) -> Stream:
+        check_text("the question", question)
+        if not question.strip():
+            raise FovealError("the question is empty")
+        if not isinstance(most, int) or most < 1:
+            raise FovealError(f"max_new_tokens must be a whole number from 1 up, not {most!r}")
+        if not 0 <= temperature < math.inf:
+            raise FovealError(f"temperature must be a finite number from 0 up, not {temperature!r}")
+        self._checkpoint.check_size(self._tokenizer, [question])
+        pairs = [(turn.question, turn.text) for turn in history]
+        prompt = build_prompt(self._tokenizer, self._documents, question, self._system, pairs)
+        self._checkpoint.check_prompt(prompt)
+        if window := self._checkpoint.window:  # The last new token is never read back.
+            most = min(most, window - len(prompt) + 1)
+        self._running = self._answer(history, question, prompt, most, float(temperature))
+        return self._running
+
+    def _read(self, ids: list[int]) -> int:
+        """Returns how many of the tokens were cached."""
+        reader = self._reader
+        counts = []
+        for done in reader.read(ids, () if reader.croppable else [len(self._opening)]):
+            counts.append(done)
+            self._on_progress(done, len(ids))
+        return counts[0]
+
+    def _answer(
+        self,
+        history: tuple[Answer, ...],
+        question: str,
+        prompt: list[int],
+        most: int,
+        temperature: float,
+    ) -> Stream:
+        reader = self._reader
+        tally = enabled_state(decoder_of(reader.model)).tally
+        before, start = replace(tally), time.perf_counter()
+        cached = self._read(prompt[:-1])
+        stops, detokenizer = stop_tokens(reader.model), Detokenizer(self._tokenizer)
+        times: list[float] = []
+        pieces: list[str] = []
+        reason: Literal["stop", "length", "interrupted"] = "interrupted"
+        try:
+            for token in write(reader, prompt, most, temperature):
+                times.append(time.perf_counter())
+                text = "" if token in stops else detokenizer.add(token)
+                if token in stops or len(times) == most:
+                    reason = "stop" if token in stops else "length"
+                    text += detokenizer.end()
+                if text:
+                    pieces.append(text)
+                    yield text
+        finally:
+            if times:
+                visible = tally.visible - before.visible
+                answer = Answer(
+                    question=question,
+                    text="".join(pieces),
+                    finish_reason=reason,
+                    prompt_tokens=len(prompt),
+                    cached_tokens=cached,
+                    new_tokens=len(times),
+                    prefill_seconds=times[0] - start,
+                    decode_seconds=times[-1] - times[0],
+                    exact_fraction=(tally.exact - before.exact) / visible if visible else 1.0,
+                )
+                self._turns = (*history, answer)

@@ -1,0 +1,188 @@
+"""Finding the longest stored prefix of a prompt, and storing the rest as it is read."""
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from transformers import PreTrainedModel
+
+from foveal.engine.reading import common_prefix
+from foveal.engine.store.folder import Folder, Segment
+from foveal.errors import FovealError
+from foveal.formats import PREFIX
+from foveal.hf.cache import Cache
+from foveal.hf.identity import Identity, digest, fingerprint, identify
+from foveal.hf.layers import length_of
+from foveal.hf.rewind import crop_to, is_croppable
+from foveal.hf.segments import check_storable, extend, extract
+from foveal.hf.state import decoder_of, enabled_state
+from foveal.ops import tensorfile
+
+_ROOM_TO_ANSWER = 1024  # Tokens; an index that outgrows its room is copied.
+
+
+@dataclass(frozen=True)
+class _Step:
+    segment: Segment
+    reach: int  # Up to where its tokens are the prompt's.
+
+
+def _digests(ids: Sequence[int], lengths: Iterable[int]) -> dict[int, str]:
+    data = torch.tensor(ids, dtype=torch.long, device="cpu").numpy()
+    state, done, found = hashlib.blake2b(digest_size=16), 0, {}
+    for length in sorted({length for length in lengths if length <= len(ids)}):
+        state.update(data[done:length].tobytes())
+        found[length], done = state.hexdigest(), length
+    return found
+
+
+class PrefixStore:
+    """One cache's use of the folder. No failure here is an error: it warns, and the model reads."""
+
+    def __init__(self, folder: Folder, limit: int, model: PreTrainedModel) -> None:
+        self._folder, self._limit, self._model = folder, limit, model
+        self._decoder = decoder_of(model)
+        self._key = ""
+        self._route: list[_Step] = []  # The stored beginning of the present prompt.
+        self._saving = False
+        self._unusable: set[Segment] = set()
+        self._warned: set[str] = set()
+
+    def restore(self, cache: Cache, ids: Sequence[int], variant: object = None) -> None:
+        """Extends a cache that holds a beginning of `ids`, as far as the store can.
+
+        It may also leave it shorter. `variant` is whatever shapes it besides the model and tokens.
+        """
+        self._key, self._route, self._saving = digest([self._fingerprint, variant]), [], False
+        try:
+            check_storable(cache)
+            self._folder.create()
+            self._folder.sweep()
+            self._route = self._plan(ids, is_croppable(cache))
+            while not self._load(cache, len(ids)):
+                self._route = self._plan(ids, is_croppable(cache))
+        except (OSError, FovealError) as error:
+            self._stop_saving(error)
+        else:
+            self._folder.touch(step.segment for step in self._route)
+            self._saving = True
+
+    def save(self, cache: Cache, ids: Sequence[int], chunk: int) -> None:
+        """Stores what it lacks of a cache that holds `ids`, a beginning of the restored prompt."""
+        while self._saving and self._reach < len(ids):
+            stop = min(self._reach + chunk, len(ids)) if is_croppable(cache) else len(ids)
+            try:
+                self._write(cache, ids, self._reach, stop)
+            except (OSError, FovealError) as error:
+                self._stop_saving(error)
+
+    @cached_property
+    def _identity(self) -> Identity:
+        state = enabled_state(self._decoder)
+        return identify(self._model, state.threshold, state.cache_dtype)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._identity, self._decoder.config)
+
+    @property
+    def _reach(self) -> int:
+        return self._route[-1].reach if self._route else 0
+
+    def _plan(self, ids: Sequence[int], croppable: bool) -> list[_Step]:
+        """The segments that reach furthest. Only a croppable cache can use a part of one."""
+        known = [s for s in self._folder.segments() if s.model == self._key]
+        digests = _digests(ids, (end for s in known for end in (s.start, s.stop)))
+        usable = [s for s in known if digests.get(s.start) == s.parent and s not in self._unusable]
+        routes: dict[int, list[_Step]] = {0: []}
+        # Whole matches go first: they are known by name, and spare opening their rivals.
+        for segment in sorted(usable, key=lambda s: (s.start, digests.get(s.stop) != s.own)):
+            base = max(routes) if croppable else segment.start
+            if base not in routes or not segment.start <= base < min(segment.stop, len(ids)):
+                continue
+            if digests.get(segment.stop) == segment.own:
+                reach = segment.stop
+            else:
+                reach = segment.start + (self._shared(segment, ids) if croppable else 0)
+            if reach > base:
+                earlier = [step for step in routes[base] if step.segment.start < segment.start]
+                routes.setdefault(reach, [*earlier, _Step(segment, reach)])
+        return routes[max(routes)]
+
+    def _shared(self, segment: Segment, ids: Sequence[int]) -> int:
+        try:
+            with tensorfile.read(self._folder.file(segment), PREFIX) as file:
+                own = file["token_ids"][0].tolist()
+                return common_prefix(own, ids[segment.start : segment.stop])
+        except FovealError as error:
+            self._discard(segment, error)
+            return 0
+
+    def _load(self, cache: Cache, total: int) -> bool:
+        """False if a segment failed. The cache still holds a beginning of the prompt."""
+        steps = [step for step in self._route if step.reach > length_of(cache)]
+        if steps and not is_croppable(cache) and steps[0].segment.start != length_of(cache):
+            cache.reset()
+            steps = self._route
+        for step in steps:
+            segment = step.segment
+            try:
+                with tensorfile.read(self._folder.file(segment), PREFIX) as file:
+                    if file.fields["name"] != segment.name:
+                        raise tensorfile.DamagedFileError(file.path, "it was renamed")
+                    tensors = dict(file)  # All are verified before the cache is touched.
+                    try:
+                        crop_to(cache, segment.start)
+                        extend(cache, self._decoder, tensors, segment.stop, total + _ROOM_TO_ANSWER)
+                        crop_to(cache, step.reach)
+                    except BaseException:
+                        cache.reset()
+                        raise
+            except FovealError as error:
+                self._discard(segment, error)
+                return False
+        return True
+
+    def _write(self, cache: Cache, ids: Sequence[int], start: int, stop: int) -> None:
+        digests = _digests(ids, (start, stop))
+        segment = Segment(self._key, start, stop, digests[start], digests[stop])
+        tensors = {"token_ids": torch.tensor([ids[start:stop]]), **extract(cache, start, stop)}
+        fields = {
+            "name": segment.name,
+            "model": self._model.name_or_path,
+            "weights": self._identity["weight_format"],
+            "threshold": self._identity["threshold"],
+        }
+        tensorfile.write(self._folder.file(segment), PREFIX, fields, tensors, durable=False)
+        self._unusable.discard(segment)
+        chain = [*(step.segment for step in self._route), segment]
+        self._folder.touch(chain)
+        if not self._folder.evict(self._limit, chain):
+            self._folder.remove(segment)
+            raise FovealError(
+                f"its limit of {self._limit / 1e6:,.0f} MB holds only {start} tokens of this "
+                f"prompt; raise FOVEAL_CACHE_SIZE"
+            )
+        self._route.append(_Step(segment, stop))
+
+    def _discard(self, segment: Segment, error: FovealError) -> None:
+        self._unusable.add(segment)
+        if isinstance(error.__cause__, FileNotFoundError):  # Another process evicted it.
+            return
+        self._warn("discard", f"reading again what the prefix store lost: {error}")
+        with suppress(OSError):
+            self._folder.remove(segment)
+
+    def _stop_saving(self, error: Exception) -> None:
+        self._saving = False
+        cause = f"{self._folder.path}: {error.strerror}" if isinstance(error, OSError) else error
+        self._warn("save", f"the prefix store cannot keep what is read: {cause}")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=1)

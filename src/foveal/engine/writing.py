@@ -1,0 +1,81 @@
+"""Choosing new tokens one at a time, and turning them into text as they come."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from foveal.engine.reader import Reader
+
+_COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
+
+
+def stop_tokens(model: Any) -> set[int]:
+    stops = model.generation_config.eos_token_id
+    return set(stops) if isinstance(stops, (list, tuple)) else {stops} - {None}
+
+
+def write(reader: Reader, prompt: Sequence[int], most: int, temperature: float) -> Iterator[int]:
+    """The tokens that `generate` would add to a prompt, all but whose last `reader` has read.
+
+    `generate` itself cannot pause between tokens, so it only supplies the logits processors.
+    """
+    model: Any = reader.model
+    ids, stops, sample = torch.tensor([prompt]), stop_tokens(model), temperature > _COLDEST
+    processors = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        custom_generate=lambda *_, logits_processor, **__: logits_processor,
+        max_new_tokens=most,
+        do_sample=sample,
+        **({"temperature": temperature} if sample else {}),
+        # Whatever the checkpoint's own generation settings say:
+        cache_implementation=None,
+        use_cache=False,
+        num_beams=1,
+        num_return_sequences=1,
+        stop_strings=None,
+    )
+    token = prompt[-1]
+    for _ in range(most):
+        with torch.inference_mode():
+            scores = processors(ids, reader.step(token))
+            # NumPy's argmax is vectorised, and many times faster than PyTorch's.
+            token = int(scores.softmax(-1).multinomial(1) if sample else scores.numpy().argmax())
+            if processors:
+                ids = torch.cat([ids, torch.tensor([[token]])], 1)
+        yield token
+        if token in stops:
+            return
+
+
+class Detokenizer:
+    """Gives each token's text as soon as it is whole."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        # A token's text can depend on the one before, as a leading space does.
+        self._context: list[int] = []
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        text = self._pending()
+        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._context, self._held = self._held, []
+        return text
+
+    def end(self) -> str:
+        text, self._held = self._pending(), []
+        return text
+
+    def _pending(self) -> str:
+        before, after = (
+            self._tokenizer.decode(
+                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            for ids in (self._context, self._context + self._held)
+        )
+        return str(after)[len(before) :]

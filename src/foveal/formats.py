@@ -1,0 +1,13 @@
+"""The formats of the files that users keep. Every later release must open each of these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+
+CACHE = Format("foveal-cache", 1)  # What `Cache.save` writes.
+PREFIX = Format("foveal-prefix", 1)  # A segment in the prefix store.

@@ -1,0 +1,156 @@
+"""Everything about a model that shapes its cache, and nothing about where it was loaded from."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from foveal.hf.quantize import weight_format
+from foveal.hf.state import decoder_of
+from foveal.ops.tensorfile import checksum, dtype_name
+
+Identity = dict[str, Any]  # As JSON; docs/caches.md lists the fields.
+
+_IRRELEVANT = re.compile(
+    r"_.*|output_.*|.*_token_id|.*drop(out)?|transformers[_.].*|architectures|dtype|use_cache"
+    r"|return_dict|id2label|label2id|problem_type|initializer_range|tie_word_embeddings"
+)
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+def storage_type(decoder: Any, cache_dtype: torch.dtype | None) -> torch.dtype:
+    return cache_dtype or (torch.bfloat16 if decoder.dtype == torch.bfloat16 else torch.float16)
+
+
+def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None) -> Identity:
+    """Reads every weight, which takes about as long as decoding a few tokens."""
+    decoder = decoder_of(model)
+    inner, everything = dict(_tensors(decoder)), dict(_tensors(model))
+    unique = {id(tensor): tensor for tensor in (*inner.values(), *everything.values())}
+    sums = {key: checksum(tensor) for key, tensor in unique.items()}
+    tensors = {name: sums[id(tensor)] for name, tensor in inner.items()}
+    adapters = _adapters(decoder)
+    prefixes = tuple(f"{path}.{name}." for path, names, _ in adapters for name in names)
+    adapted = {name: tensors.pop(name) for name in list(tensors) if name.startswith(prefixes)}
+    path = next(path for path, module in model.named_modules() if module is decoder)
+    outer = sorted(sums[id(x)] for name, x in everything.items() if not name.startswith(f"{path}."))
+    return {
+        "model_type": decoder.config.model_type,
+        "weight_format": weight_format(decoder),
+        "threshold": threshold,
+        "cache_dtype": dtype_name(storage_type(decoder, cache_dtype)),
+        "adapters": digest([adapters, adapted]) if adapters else None,
+        "tensors": tensors,
+        "head": None if model is decoder else digest(outer),
+        "rotary": dict(_rotary(decoder)),
+        "config": _settings(decoder.config),
+    }
+
+
+def fingerprint(identity: Identity, config: Any) -> str:
+    """A digest for a model as its checkpoint gave it, the same on any CPU.
+
+    It leaves out settings that are at their defaults, as each release of transformers adds some.
+    """
+    try:
+        defaults = _settings(type(config)())
+    except Exception:  # Some configurations have no defaults.
+        defaults = {}
+    own = identity["config"].items()
+    chosen = {key: value for key, value in own if value != defaults.get(key)}
+    return digest({**identity, "rotary": None, "config": chosen})
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def witness(decoder: nn.Module) -> int:
+    """Changes when a weight is edited or replaced, or an adapter is switched. It is quick."""
+    versions = (
+        (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        for _, tensor in _tensors(decoder)
+    )
+    return hash((*versions, repr(_adapters(decoder))))
+
+
+def difference(saved: Identity, ours: Identity) -> str | None:
+    """What keeps a cache that was saved from one model from serving another."""
+    for key, label in {"model_type": "architecture", "weight_format": "weight format"}.items():
+        if saved[key] != ours[key]:
+            return f"its {label} is {saved[key]}, not {ours[key]}"
+    if saved["adapters"] != ours["adapters"]:
+        return "it was made with another adapter, or with other adapters active"
+    theirs, own = saved["tensors"], ours["tensors"]
+    if changed := [name for name in {**own, **theirs} if theirs.get(name) != own.get(name)]:
+        more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
+        return f"it was made with other weights: {changed[0]}{more}"
+    if saved["head"] and ours["head"] and saved["head"] != ours["head"]:
+        return "it was made with other weights outside the decoder, such as the output head"
+    for key, label in {"rotary": "rotary settings", "config": "settings"}.items():
+        for path, was, now in _changes(saved[key], ours[key]):
+            label = "rotary settings" if "rope" in path else label
+            values = "" if isinstance(was, list) else f" was {was!r}, not {now!r}"
+            return f"it was made with other {label}: {path}{values}"
+    for key, label in {
+        "threshold": "threshold",
+        "cache_dtype": "storage type, cache_dtype,",
+    }.items():
+        if saved[key] != ours[key]:
+            return f"its {label} is {saved[key]}, not {ours[key]}"
+    return None
+
+
+def _changes(saved: Any, ours: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Only in the keys that both have, since releases of transformers add and drop some."""
+    if isinstance(saved, dict) and isinstance(ours, dict):
+        for key in saved:
+            if key in ours:
+                yield from _changes(saved[key], ours[key], f"{path}.{key}".lstrip("."))
+    elif not _agree(saved, ours):
+        yield path, saved, ours
+
+
+def _agree(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_agree, a, b))
+    if isinstance(a, float) and isinstance(b, float):  # CPUs round powers differently.
+        return repr(a) == repr(b) or math.isclose(a, b, rel_tol=1e-6)
+    return bool(a == b)
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    settings = json.loads(json.dumps(config.to_dict(), default=str))
+    return {key: value for key, value in settings.items() if not _IRRELEVANT.fullmatch(key)}
+
+
+def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The weights, without the buffers that are derived from the configuration."""
+    for path, module in root.named_modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            derived = name in module._non_persistent_buffers_set and name != "packed"
+            if tensor is not None and not derived:
+                yield f"{path}.{name}".lstrip("."), tensor
+
+
+def _adapters(decoder: nn.Module) -> list[tuple[str, list[str], str]]:
+    """For each of PEFT's layers: its path, the names of its adapters' parts, and their state."""
+    return [
+        (path, list(names), repr([getattr(module, key, None) for key in _ADAPTER_STATE]))
+        for path, module in decoder.named_modules()
+        if (names := getattr(type(module), "adapter_layer_names", None))
+    ]
+
+
+def _rotary(decoder: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in decoder.named_modules():
+        # These kinds change their frequencies as they run; the configuration speaks for them.
+        if not re.search("dynamic|longrope", str(vars(module).get("rope_type"))):
+            for name, value in (*module._buffers.items(), *vars(module).items()):
+                if name.endswith(("inv_freq", "attention_scaling")) and value is not None:
+                    yield f"{path}.{name}", torch.as_tensor(value).float().tolist()

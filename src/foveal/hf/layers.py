@@ -1,0 +1,117 @@
+"""Cache layers that are KV indexes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
+
+from foveal.errors import FovealError
+from foveal.hf.masks import binds
+from foveal.hf.state import LAYER_KEY, STATE_KEY, State
+from foveal.ops.index import KVIndex
+
+
+class IndexLayer(CacheLayerMixin):
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, cache_dtype: torch.dtype | None) -> None:
+        self.cache_dtype = cache_dtype
+        self.index: KVIndex | None = None
+        self._model_dtype = torch.float32
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.index is not None
+
+    @property
+    def keys(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.index is None else self.index.keys.to(self._model_dtype)
+
+    @property
+    def values(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.index is None else self.index.values.to(self._model_dtype)
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.index is None else self.index._storage.shape.batch
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._model_dtype = key_states.dtype
+        self.index = KVIndex(
+            key_states[:, :, :0], value_states[:, :, :0], cache_dtype=self.cache_dtype
+        )
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self.index is None:
+            self.lazy_initialization(key_states, value_states)
+        assert self.index is not None
+        self.index.append(key_states, value_states)
+        call = options.get("kwargs") or {}
+        if STATE_KEY not in call:  # Some other attention is running, and needs whole tensors.
+            return self.index._tensors(key_states.dtype)
+        call[LAYER_KEY] = self
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return 0 if self.index is None else len(self.index)
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.index = None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise FovealError(f"crop takes minus the tokens to remove, not {tokens_to_remove}")
+        if self.index is not None:
+            self.index.truncate(max(len(self.index) + int(tokens_to_remove), 0))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self.rows).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.index is not None:
+            self.index.select(torch.arange(self.rows)[indices])
+
+
+def holds_every_key(layer: Any, config: Any) -> bool:
+    """Whether a cache layer holds all keys and values and, unlike subclasses, nothing else."""
+    if type(layer) is DynamicSlidingWindowLayer:
+        return not binds(layer.sliding_window, config)
+    return type(layer) is DynamicLayer
+
+
+def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dtype | None) -> None:
+    """Turns the layers that the index serves into index layers, keeping what they hold."""
+    layers: list[Any] = cache.layers
+    if cache.layer_class_to_replicate is DynamicLayer:
+        layers.extend(DynamicLayer() for _ in range(len(state.reasons) - len(layers)))
+    for number, layer in enumerate(layers):
+        if holds_every_key(layer, config) and state.serves(number):
+            indexed = IndexLayer(cache_dtype)
+            if layer.keys is not None and layer.values is not None and layer.get_seq_length():
+                indexed.update(layer.keys, layer.values)
+            layers[number] = indexed
+
+
+def length_of(cache: DynamicCache) -> int:
+    layers: list[Any] = cache.layers
+    return max((int(x.get_seq_length()) for x in layers if type(x) is not DummyLayer), default=0)

@@ -1,0 +1,135 @@
+"""A span of a cache's tokens as named tensors, and back. docs/caches.md lists the names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
+
+from foveal.errors import FovealError
+from foveal.hf.layers import IndexLayer, length_of
+from foveal.ops.spans import append_span, export_span
+
+# By exact type: a subclass may hold more than we know to save.
+_STORABLE = (
+    IndexLayer,
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+
+def check_storable(cache: DynamicCache) -> None:
+    for layer in cache.layers:
+        if type(layer) not in _STORABLE:
+            raise FovealError(f"Foveal cannot save a cache that has a {type(layer).__name__}")
+
+
+def extract(cache: DynamicCache, start: int, stop: int) -> dict[str, Tensor]:
+    """What takes a cache of `start` tokens to `stop`. Unless it is croppable, that is its end."""
+    return {
+        f"layers.{number}.{name}": tensor
+        for number, layer in enumerate(cache.layers)
+        for name, tensor in _parts(layer, start, stop).items()
+    }
+
+
+def _parts(layer: Any, start: int, stop: int) -> dict[str, Tensor]:
+    parts: dict[str, Tensor] = {}
+    if start == stop:
+        return parts
+    if isinstance(layer, IndexLayer) and layer.index is not None:
+        parts["keys"], parts["values"], parts["codes"] = export_span(layer.index, start, stop)
+    if isinstance(layer, DynamicLayer) and layer.get_seq_length():
+        for name in ("keys", "values"):
+            held = getattr(layer, name)
+            forgotten = layer.get_seq_length() - held.shape[-2]
+            parts[name] = held[..., max(start - forgotten, 0) : stop - forgotten, :].clone()
+    if isinstance(layer, LinearAttentionLayer):
+        parts["count"] = layer.cumulative_length_linear
+        for i in range(layer.number_of_states):
+            if (conv := layer.conv_states[i]) is not None:
+                parts[f"conv.{i}"] = conv[..., -layer.conv_kernel_size[i] :]  # type: ignore[operator]
+            if (recurrent := layer.recurrent_states[i]) is not None:
+                parts[f"recurrent.{i}"] = recurrent
+    return parts
+
+
+def extend(
+    cache: DynamicCache,
+    decoder: PreTrainedModel,
+    tensors: Mapping[str, Tensor],
+    stop: int,
+    room: int = 0,
+) -> None:
+    """Adds what `extract` gave from the cache's present length on. `room` is the length to come."""
+    start = length_of(cache)
+    names: dict[str, list[str]] = {}
+    for name in tensors:
+        if name.startswith("layers."):
+            _, number, part = name.split(".", 2)
+            names.setdefault(number, []).append(part)
+    for n, layer in enumerate(cache.layers):
+        own = names.pop(str(n), [])
+        parts = {part: tensors[f"layers.{n}.{part}"].to(decoder.device) for part in own}
+        if isinstance(layer, IndexLayer) and stop > start:
+            _extend_index(layer, parts, decoder.dtype, max(room, stop))
+        elif isinstance(layer, DynamicLayer) and "keys" in parts:
+            _extend_rows(layer, parts, decoder.dtype, stop)
+        if isinstance(layer, LinearAttentionLayer) and stop > start:
+            _set_states(layer, parts)
+    if names or length_of(cache) != stop or not is_level(cache):
+        raise ValueError(f"the layers do not hold {stop} tokens")
+
+
+def is_level(cache: DynamicCache) -> bool:
+    """False if a call was cut off partway through the layers."""
+    layers = [x for x in cache.layers if isinstance(x, (IndexLayer, DynamicLayer))]
+    return len({layer.get_seq_length() for layer in layers}) <= 1
+
+
+def _extend_index(
+    layer: IndexLayer, parts: dict[str, Tensor], dtype: torch.dtype, room: int
+) -> None:
+    keys, values = parts["keys"], parts["values"]
+    if layer.index is None:
+        empty = keys[:, :, :0].to(dtype)
+        layer.lazy_initialization(empty, empty)
+    assert layer.index is not None
+    layer.index._reserve(room)
+    if "codes" in parts:
+        append_span(layer.index, keys, values, parts["codes"])
+    else:  # The index did not serve this layer where it was saved.
+        layer.index.append(keys, values)
+
+
+def _extend_rows(layer: Any, parts: dict[str, Tensor], dtype: torch.dtype, stop: int) -> None:
+    keys, values = parts["keys"], parts["values"]
+    if "codes" in parts:  # The index served this layer where it was saved.
+        keys, values = keys.to(dtype), values.to(dtype)
+    layer.update(keys, values)
+    if isinstance(layer, DynamicSlidingWindowLayer):
+        if layer.keys is None or layer.keys.shape[-2] != min(stop, layer.sliding_window - 1):
+            raise ValueError("a sliding layer's window is not filled")
+        layer.cumulative_length = stop
+
+
+def _set_states(layer: LinearAttentionLayer, parts: dict[str, Tensor]) -> None:
+    for i in range(layer.number_of_states):
+        if f"conv.{i}" in parts:
+            layer.update_conv_state(parts[f"conv.{i}"], i)
+        if f"recurrent.{i}" in parts:
+            layer.update_recurrent_state(parts[f"recurrent.{i}"], i)
+    layer.cumulative_length_linear.copy_(parts["count"])

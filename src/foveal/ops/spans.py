@@ -1,0 +1,53 @@
+"""Copying a span of tokens out of an index and back in, codes included."""
+
+import torch
+from torch import Tensor
+
+from foveal.ops.index import KVIndex
+from foveal.ops.storage import BLOCK, blocks_for
+
+_HEADER_BYTES = 16  # The four norms that begin a record.
+
+
+def export_span(index: KVIndex, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys and values, [batch, kv_heads, stop - start, head_dim], and codes.
+
+    The codes, uint8 [blocks, batch, kv_heads, record bytes], are those of the blocks that lie
+    wholly in the span, so that no span's codes depend on another's rows.
+    """
+    storage = index._storage
+    keys, values = (storage.gather(start, stop, part) for part in (0, 1))
+    return keys, values, storage.codes[blocks_for(start) : stop // BLOCK]
+
+
+def append_span(index: KVIndex, keys: Tensor, values: Tensor, codes: Tensor) -> None:
+    """Appends what `export_span` gave for the index's next tokens, encoding only its edges."""
+    index._check_pair(keys, values)
+    start, count = len(index), keys.shape[2]
+    first, blocks = blocks_for(start), max((start + count) // BLOCK - blocks_for(start), 0)
+    _check_codes(codes, (blocks, *index._storage.codes.shape[1:]))
+    if not keys.dtype == values.dtype == index.cache_dtype:
+        index._widen()
+    index._reserve(start + count)
+    head = min(first * BLOCK - start, count)
+    tail = head + blocks * BLOCK
+    if head:
+        index.append(keys[:, :, :head], values[:, :, :head])
+    storage = index._storage
+    rows, dim = storage.rows[first : first + blocks], storage.shape.head_dim
+    for part, tensor in enumerate((keys, values)):
+        whole = tensor[:, :, head:tail].unflatten(2, (blocks, BLOCK))
+        rows[:, :, :, part, :, :dim] = whole.permute(2, 0, 1, 3, 4)
+    rows[..., dim:] = 0
+    storage.codes[first : first + blocks] = codes
+    index._length = start + tail
+    if tail < count:
+        index.append(keys[:, :, tail:], values[:, :, tail:])
+
+
+def _check_codes(codes: Tensor, shape: tuple[int, ...]) -> None:
+    if codes.dtype != torch.uint8 or codes.shape != shape:
+        raise ValueError(f"codes must be uint8 {list(shape)}, not {list(codes.shape)}")
+    # The kernels trust that no radius is negative.
+    if codes.numel() and (codes[..., :_HEADER_BYTES].contiguous().view(torch.float32) < 0).any():
+        raise ValueError("a block's codes have a negative norm")

@@ -1,0 +1,59 @@
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+import pexpect
+import pytest
+
+from helpers.text import prose
+
+pytestmark = pytest.mark.pretrained
+
+
+def test_commands_from_a_pipe(run, folder, monkeypatch):
+    Path("a.txt").write_text(prose(2500))
+    lines = "Why?|How?||/retry 0|/retry|/undo|/oops|/retry hot|/etc/hosts?|/reset|Why?|/exit|No."
+    stdin = io.TextIOWrapper(io.BytesIO(lines.replace("|", "\n").encode()))
+    monkeypatch.setattr(sys, "stdin", stdin)
+    result = run("chat", "a.txt", "--model", folder, "--max-new-tokens", 4, "--json")
+    why, how, same, other, path, again = map(json.loads, result.out.splitlines())
+    assert how["answer"] == same["answer"] != other["answer"]
+    assert why["answer"] == again["answer"]
+    new = [turn["prompt_tokens"] - turn["cached_tokens"] for turn in (why, how, same, path, again)]
+    assert max(new) < 25
+    assert "Took back: How?" in result.err
+    assert [line[:13] for line in result.err if "error" in line] == [
+        "error: /oops ",
+        "error: /retry",
+    ]
+    assert result.code == 1
+
+
+def test_a_terminal_has_editing_history_and_ctrl_c(folder, store):
+    command = ["chat", "--model", str(folder), "--max-new-tokens", "1000"]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    foveal = str(Path(sys.executable).parent / "foveal")
+    store.mkdir()
+    (store / "chat-history").write_text("\n# before\n+An old question\n")
+    with pexpect.spawn(foveal, command, env=environment, timeout=120) as chat:
+
+        def type_in(keys):
+            chat.expect_exact("\x1b[?2004h")  # The prompt turns on bracketed paste.
+            chat.expect_exact(">")
+            chat.send(keys)
+
+        type_in("dropped\x03")
+        type_in("\x1b[A")  # Up.
+        chat.expect_exact("An old question")
+        chat.send("\x01Not \r")  # To the line's start.
+        chat.expect(r"\x1b\[\?2004l.*[a-z]{3}.* [a-z]{3}")
+        chat.sendintr()
+        chat.expect_exact("(interrupted)")
+        type_in("/undo\r")
+        chat.expect_exact("Took back: Not An old question")
+        type_in("\x04")
+        chat.expect(pexpect.EOF)
+    assert chat.exitstatus == 0
+    assert "+Not An old question" in (store / "chat-history").read_text()

@@ -1,0 +1,275 @@
+"""Whatever the store and the cache held, a reader gives the logits of the plain model."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveal
+from foveal.engine.reader import Reader
+from foveal.engine.reading import common_prefix
+from foveal.engine.store.folder import Folder
+from foveal.engine.store.prefixes import PrefixStore
+
+from helpers.files import flip, full_disk
+from helpers.models import CACHES, LONGROPE, assert_same, enabled, tiny, tokens, watch_tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer", "error:.*prefix store")
+
+
+def text(length):
+    return tokens(length)[0].tolist()
+
+
+def reader(model, limit=10**9):
+    return Reader(model, PrefixStore(Folder(), limit, model))
+
+
+def check(reader, dense, ids, marks=()):
+    """Returns how many tokens were cached."""
+    cached, *_ = reader.read(ids[:-1], marks)
+    assert_same(reader.step(ids[-1]), dense(torch.tensor([ids])).logits[:, -1])
+    return cached
+
+
+def spans():
+    return sorted((segment.start, segment.stop) for segment in Folder().segments())
+
+
+@pytest.fixture
+def models():
+    dense = tiny()
+    return enabled(dense), dense
+
+
+@pytest.mark.parametrize("kind", [*CACHES, "longrope"])
+def test_warm_equals_cold_through_edits_restarts_and_losses(kind):
+    family, changes = CACHES.get(kind, ("phi3", LONGROPE))
+    dense, rng = tiny(family, **changes), random.Random(1)
+    model, texts, reused = enabled(dense), [text(800)], 0
+    current, seen = reader(model), watch_tokens(model)
+    for _ in range(14):
+        base = rng.choice(texts)
+        keep = rng.choice([len(base), len(base) - 1, 512, rng.randrange(len(base))])
+        texts.append(base[:keep] + text(rng.choice([1, 2, 130])))
+        if rng.random() < 0.5:
+            current = reader(model)
+        if rng.random() < 0.2 and (stored := sorted(Folder().segments(), key=lambda s: s.name)):
+            Folder().remove(rng.choice(stored))
+        seen.clear()
+        cached = check(current, dense, texts[-1], [300])
+        assert seen == texts[-1][cached:]
+        reused += cached
+    assert reused > 2000
+
+
+def test_the_longest_common_prefix_is_reused_and_stored_once(models):
+    model, dense = models
+    rng, texts = random.Random(0), [text(1101)]
+    assert check(reader(model), dense, texts[0]) == 0
+    distinct = 1100
+    for _ in range(10):
+        ids = rng.choice(texts)[: rng.randrange(1200)] + text(rng.choice([1, 40, 600]))
+        longest = max(common_prefix(ids[:-1], other[:-1]) for other in texts)
+        assert check(reader(model), dense, ids) == longest
+        texts.append(ids)
+        distinct += len(ids) - 1 - longest
+    assert sum(stop - start for start, stop in spans()) == distinct
+
+
+@pytest.mark.parametrize("weights", ["int8", "float32"])
+def test_the_fast_path_gives_the_same_bits_from_the_store(reload, weights):
+    model = reload(tiny("granitemoe"), weights=weights, threshold=0.01, cache_dtype=None)
+    ids, logits = text(1300), []
+    for cached in (0, 1300):
+        current = reader(model)
+        assert list(current.read(ids))[0] == cached  # noqa: RUF015
+        logits.append(current.step(5))
+    assert torch.equal(*logits)
+
+
+def test_layers_that_forget_return_to_their_marks():
+    dense = tiny("gemma3_text")
+    model, document = enabled(dense), text(600)
+    current = Reader(model)
+    first, second = document + text(9), document + text(9)
+    assert [check(current, dense, ids, [600]) for ids in (first, first, second)] == [0, 608, 600]
+    assert [check(reader(model), dense, ids, [600]) for ids in (first, second)] == [0, 600]
+
+
+@pytest.mark.parametrize("length", [599, 600, 601, 602])
+def test_longrope_reads_again_when_a_text_turns_long(length):
+    dense, ids = tiny("phi3", **LONGROPE), text(605)
+    current = reader(enabled(dense))
+    check(current, dense, ids[:length])
+    for stop in range(length + 1, 605):
+        assert_same(current.step(ids[stop - 1]), dense(torch.tensor([ids[:stop]])).logits[:, -1])
+    check(current, dense, ids[:590])
+
+
+@pytest.mark.parametrize("kind", ["index", "sliding", "linear"])
+def test_an_interrupted_read_resumes(kind):
+    family, changes = CACHES[kind]
+    dense, ids = tiny(family, **changes), text(1200)
+    model, calls = enabled(dense), []
+
+    def interrupt(*_):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    model.model.layers[1].register_forward_pre_hook(interrupt)
+    current = reader(model)
+    with pytest.raises(KeyboardInterrupt):
+        list(current.read(ids))
+    assert next(reader(model).read(ids)) == 1024
+    assert check(current, dense, ids) == 1024
+
+
+def test_another_model_or_setting_misses(models):
+    model, dense = models
+    ids = text(200)
+    check(reader(model), dense, ids)
+    half = foveal.enable(enabled(dense), threshold=0)
+    others = [enabled(tiny()), enabled(dense, 0.01), half]
+    assert [next(reader(other).read(ids)) for other in others] == [0, 0, 0]
+    assert next(reader(enabled(dense)).read(ids)) == 199
+
+
+def test_the_least_recently_used_go_first_and_from_their_ends(models, store):
+    model, dense = models
+    a, b, c = text(1025), text(1025), text(513)
+    for ids in (a, b, a):
+        check(reader(model), dense, ids)
+    limit = sum(file.stat().st_size for file in store.iterdir()) + 1000
+    check(reader(model, limit), dense, c)
+    assert sum(file.stat().st_size for file in store.iterdir()) <= limit
+    assert [next(reader(model).read(ids)) for ids in (a, b, c)] == [1024, 512, 512]
+
+
+def test_a_prompt_beyond_the_limit_keeps_its_beginning(models):
+    model, dense = models
+    with pytest.warns(UserWarning, match="holds only 512 tokens"):
+        check(reader(model, 400_000), dense, text(1500))
+    assert spans() == [(0, 512)]
+
+
+def test_only_the_owner_can_read_it(models, store):
+    model, dense = models
+    store.mkdir(0o755)
+    check(reader(model), dense, text(20))
+    assert [path.stat().st_mode & 0o777 for path in (store, *store.iterdir())] == [0o700, 0o600]
+
+
+def test_another_users_folder_is_not_used(models, monkeypatch):
+    model, dense = models
+    ids = text(20)
+    check(reader(model), dense, ids)
+    monkeypatch.setattr(os, "getuid", lambda: 12345)
+    with pytest.warns(UserWarning, match="belongs to another user"):
+        assert check(reader(model), dense, ids) == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path, other: flip(path, -1),
+        lambda path, other: flip(path, 100),
+        lambda path, other: os.truncate(path, 5000),
+        lambda path, other: path.write_bytes(b""),
+        lambda path, other: shutil.copy(other, path),
+    ],
+)
+def test_damage_costs_a_warning_and_mends(models, damage):
+    model, dense = models
+    ids = text(1100)
+    check(reader(model), dense, ids)
+    files = [Folder().file(s) for s in sorted(Folder().segments(), key=lambda s: s.start)]
+    damage(files[1], files[0])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert check(reader(model), dense, ids) == 512
+    assert check(reader(model), dense, ids) == 1099
+
+
+def test_a_full_disk_costs_a_warning(models, store):
+    model, dense = models
+    ids = text(1100)
+    check(reader(model), dense, ids[:513])
+    with pytest.warns(UserWarning, match="cannot keep what is read") as caught, full_disk():
+        assert check(reader(model), dense, ids) == 512
+    assert (len(caught), len(list(store.iterdir()))) == (1, 1)
+
+
+def test_a_folder_that_cannot_be_made_costs_a_warning(models, tmp_path, monkeypatch):
+    model, dense = models
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path / "file" / "below"))
+    with pytest.warns(UserWarning, match="Not a directory"):
+        check(reader(model), dense, text(20))
+
+
+def test_a_read_only_store_still_serves(models, monkeypatch):
+    model, dense = models
+    ids = text(600)
+    check(reader(model), dense, ids[:513])
+
+    def refuse(*_, **__):  # Modes would not stop root.
+        raise OSError(30, "Read-only file system")
+
+    for name in ("mkdir", "utime", "unlink"):
+        monkeypatch.setattr(os, name, refuse)
+    with pytest.warns(UserWarning, match="Read-only file system"):
+        assert check(reader(model), dense, ids) == 512
+
+
+def test_drafts_of_dead_processes_are_swept(models, store):
+    for name, age in (("old", 3600), ("new", 0)):
+        (store / f".foveal-{name}").mkdir(parents=True)
+        os.utime(store / f".foveal-{name}", (time.time() - age,) * 2)
+    check(reader(models[0]), models[1], text(9))
+    assert [path.name for path in store.glob(".*")] == [".foveal-new"]
+
+
+def test_format_version_1_is_found(store):
+    """These files stand for what users have stored. Never write them again."""
+    fixtures = Path(__file__).parents[1] / "fixtures" / "v1"
+    shutil.copytree(fixtures / store.name, store)
+    model, ids = foveal.load(fixtures / "model"), torch.arange(660).square()[None] % 61
+    current = reader(model)
+    assert list(current.read(ids[0, :-1].tolist())) == [650, 659]
+    logits = current.step(int(ids[0, -1]))
+    torch.testing.assert_close(logits, model(ids).logits[:, -1], atol=0.1, rtol=0)
+
+
+def churn(model, dense, document, seed):
+    torch.manual_seed(seed)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(12):
+            check(reader(model, 1_500_000), dense, document[: 300 * seed] + text(400))
+
+
+def test_processes_share_it_and_may_be_killed(models, set_threads):
+    set_threads(1)  # OpenMP's threads do not survive a fork.
+    model, dense = models
+    document, fork = text(600), multiprocessing.get_context("fork").Process
+    steady = [fork(target=churn, args=(model, dense, document, seed)) for seed in (1, 2)]
+    for process in steady:
+        process.start()
+    rng = random.Random(0)
+    for _ in range(8):
+        victim = fork(target=churn, args=(model, dense, document, 2))
+        victim.start()
+        time.sleep(rng.uniform(0.02, 0.2))
+        victim.kill()
+        victim.join()
+    for process in steady:
+        process.join()
+    assert [process.exitcode for process in steady] == [0, 0]
+    assert check(reader(model), dense, document) >= 300
