@@ -1,6 +1,6 @@
 // Cuts a call into tiles, and runs them. Where tiles are too few to keep the threads level, some
-// are split along the keys as well. Selection always sees a whole tile, so picks never depend on
-// the split.
+// are split along the keys as well. Selection always sees a whole tile, and sums are always taken
+// in the same spans, so no bit of a position's output depends on the tiles or the split.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -18,8 +18,9 @@ constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the
 constexpr int kDenseRows = 2 * kMaxPanelRows;
 constexpr int kMinPanelRows = 12;  // Fewer would leave most of a panel empty.
 constexpr int kAmpleJobsPerThread = 16;
-constexpr int kMinSpans = 3;
-constexpr int kMinSpanBlocks = 2;
+constexpr int kMinScanPieces = 3;
+constexpr int kMinScanBlocks = 2;
+constexpr int kSpanBlocks = 16;     // That are summed apart, so that any thread may take them.
 constexpr float kCoarseValues = 4;  // Times the median value step.
 
 // A tile with the memory to run it.
@@ -32,10 +33,11 @@ struct Job {
   float* steps;       // [blocks]
 
   int rows() const { return tile.positions * tile.group; }
-  Range span(int i) const { return {blocks * i / spans, blocks * (i + 1) / spans}; }
+  Range piece(int i, int pieces) const { return {blocks * i / pieces, blocks * (i + 1) / pieces}; }
+  Range span(int64_t i) const { return {i * kSpanBlocks, std::min((i + 1) * kSpanBlocks, blocks)}; }
 };
 
-// Whichever thread ends a step's last span goes on to the work that needs them all.
+// Whichever thread ends a step's last part goes on to the work that needs them all.
 struct alignas(64) SplitJob {
   Job job;
   std::atomic<int> scanned{0}, attended{0};
@@ -65,28 +67,37 @@ class Attention {
   Counts run() {
     const int threads = thread_count();
     const int64_t jobs = int64_t(tiles_.size()) * keys_.index.batch * keys_.index.kv_heads;
-    const int64_t wanted = std::max<int64_t>(kMinSpans, (4 * threads + jobs - 1) / jobs);
-    const int spans = int(std::clamp<int64_t>(start_ / kBlock / kMinSpanBlocks, 1, wanted));
-    const bool uneven = threads > 1 && spans > 1 && jobs < kAmpleJobsPerThread * threads;
+    const int64_t wanted = std::max<int64_t>(kMinScanPieces, (4 * threads + jobs - 1) / jobs);
+    const int pieces = int(std::clamp<int64_t>(start_ / kBlock / kMinScanBlocks, 1, wanted));
+    const bool uneven = threads > 1 && pieces > 1 && jobs < kAmpleJobsPerThread * threads;
     const int64_t split = uneven ? std::min<int64_t>(jobs, 2 * threads) : 0, whole = jobs - split;
 
+    int rows = 0, spans = 0;
     for (size_t i = 0; i < tiles_.size(); ++i) {
       Carver measure;
-      make_job(i, uneven ? spans : 1, measure);
+      const Job job = make_job(i, measure);
+      rows = std::max(rows, job.rows());
+      spans = std::max(spans, job.spans);
       job_bytes_ = std::max(job_bytes_, measure.used());
     }
+    const size_t all_jobs = (split + (whole ? threads : 0)) * job_bytes_;
+    const int64_t floats = scratch_floats(rows, keys_.index.width);
+    Carver measure;
+    measure.take<float>(floats);
     static thread_local Workspace workspace;
-    memory_ = workspace.reserve((split + (whole ? threads : 0)) * job_bytes_);
+    memory_ = workspace.reserve(all_jobs + threads * measure.used());
+    Carver carver(memory_ + all_jobs, threads * measure.used());
+    for (int i = 0; i < threads; ++i) scratch_.push_back(carver.take<float>(floats));
     std::vector<SplitJob> shared(split);
-    for (int64_t i = 0; i < split; ++i) shared[i].job = start_job(whole + i, spans, i);
+    for (int64_t i = 0; i < split; ++i) shared[i].job = start_job(whole + i, i);
 
     // The split jobs' scans come first and their small last steps last, to even out the finish.
-    const int64_t pieces = split * spans;
-    parallel_for(pieces + whole + pieces, threads, [&](int64_t task, int worker) {
-      if (task < pieces) return scan_span(shared[task / spans], int(task % spans));
-      if ((task -= pieces) < whole) return run_whole(start_job(task, 1, split + worker));
+    const int64_t scans = split * pieces;
+    parallel_for(scans + whole + split * spans, threads, [&](int64_t task, int worker) {
+      if (task < scans) return scan_piece(shared[task / pieces], int(task % pieces), pieces);
+      if ((task -= scans) < whole) return run_whole(start_job(task, split + worker), worker);
       task -= whole;
-      attend_span(shared[task / spans], int(task % spans));
+      attend_span(shared[task / spans], int(task % spans), worker);
     });
     return {exact_count_, visible_count_, bytes_read_};
   }
@@ -100,7 +111,7 @@ class Attention {
     return std::min({end, keys_.length, threshold_ > 0 ? kDenseBefore : end});
   }
 
-  Job make_job(int64_t number, int spans, Carver& carver) const {
+  Job make_job(int64_t number, Carver& carver) const {
     const Range positions = tiles_[number % tiles_.size()];
     const int width = keys_.index.width;
     Job job{};
@@ -114,49 +125,50 @@ class Attention {
     tile.threshold = threshold_;
     job.coded = is_coded(tile.first);
     job.blocks = job.coded ? tile.first / kBlock : blocks_for(positions.end);
-    job.spans = spans;
+    job.spans = int((job.blocks + kSpanBlocks - 1) / kSpanBlocks);
     allocate(tile, job.coded ? job.blocks : 0, carver);
     job.steps = carver.take<float>(job.blocks);
-    job.partials = carver.take<Partial>(spans);
+    job.partials = carver.take<Partial>(job.spans);
     for (int i = 0; i < job.spans; ++i) {
       const Partial partial{carver.take<float>(job.rows()), carver.take<float>(job.rows()),
                             carver.take<float>(job.rows() * width), carver.take<int64_t>(1),
-                            carver.take<float>(scratch_floats(job.rows(), width))};
+                            nullptr};
       if (job.partials) job.partials[i] = partial;
     }
     return job;
   }
 
-  Job start_job(int64_t number, int spans, int64_t slot) const {
+  Job start_job(int64_t number, int64_t slot) const {
     Carver carver(memory_ + slot * job_bytes_, job_bytes_);
-    const Job job = make_job(number, spans, carver);
+    const Job job = make_job(number, carver);
     load_queries(job.tile, query_, job.tile.first - start_, scale_);
     return job;
   }
 
-  void run_whole(const Job& job) {
+  void run_whole(const Job& job, int worker) {
     if (job.coded) {
-      kernel_.scan(job.tile, job.span(0));
+      kernel_.scan(job.tile, {0, job.blocks});
       select(job);
     }
-    attend(job, 0);
+    for (int span = 0; span < job.spans; ++span) attend(job, span, worker);
     finish(job);
   }
 
-  void scan_span(SplitJob& split, int span) const {
+  void scan_piece(SplitJob& split, int piece, int pieces) const {
     const Job& job = split.job;
     if (!job.coded) return;
-    kernel_.scan(job.tile, job.span(span));
-    if (++split.scanned < job.spans) return;
+    kernel_.scan(job.tile, job.piece(piece, pieces));
+    if (++split.scanned < pieces) return;
     select(job);
     split.selected = true;
   }
 
-  void attend_span(SplitJob& split, int span) {
+  void attend_span(SplitJob& split, int span, int worker) {
     const Job& job = split.job;
+    if (span >= job.spans) return;
     // Tasks are drawn in order, so what this waits for is already running.
     while (job.coded && !split.selected) std::this_thread::yield();
-    attend(job, span);
+    attend(job, span, worker);
     if (++split.attended == job.spans) finish(job);
   }
 
@@ -181,7 +193,8 @@ class Attention {
     for (int i = 0; i < job.tile.positions; ++i) kernel_.select(job.tile, i, limit);
   }
 
-  void attend(const Job& job, int span) const {
+  void attend(const Job& job, int span, int worker) const {
+    job.partials[span].scratch = scratch_[worker];
     const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
     (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);
   }
@@ -265,6 +278,7 @@ class Attention {
   std::vector<Range> tiles_;  // Of positions; the same for every head.
   size_t job_bytes_ = 0;
   std::byte* memory_ = nullptr;
+  std::vector<float*> scratch_;  // For each worker.
   std::atomic<int64_t> exact_count_{0}, visible_count_{0}, bytes_read_{0};
 };
 

@@ -18,8 +18,8 @@ inline void attend_picks(const Tile& tile, Range blocks, const Partial& out) {
       const int count = int(smaller<int64_t>(picks.count - start, kBlock));
       for (int g = 0; g < tile.group; ++g) {
         out.sum[first_row + g] +=
-            exponentiate(picks.scores + g * picks.stride + start, count, tile.maxima[first_row + g],
-                         out.scratch + g * kBlock);
+            sum(exponentiate(picks.scores + g * picks.stride + start, count,
+                             tile.maxima[first_row + g], out.scratch + g * kBlock));
       }
       add_exact_values(tile, picks.tokens + start, count, out.scratch,
                        out.total + first_row * tile.index->width);

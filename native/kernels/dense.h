@@ -1,9 +1,45 @@
 // Exact attention over every visible key, a block at a time with a running softmax.
+//
+// Its two kernels round alike, to the bit. With int8 weights the least difference would grow, layer
+// by layer, into another answer, depending on how a prompt happened to be cut into chunks.
 #pragma once
 
 #include "kernels/rows.h"
 
 namespace foveal::FOVEAL_TARGET {
+
+// Scores the listed keys with a lane for each, so that channels are summed in order, as in a panel.
+template <class T, int Rows>
+void score_in_order(const Tile& tile, const uint32_t* tokens, int count, const float* queries,
+                    float* scores, int stride) {
+  const int width = tile.index->width;
+  const T* block = key_row<T>(*tile.index, tile.head, tokens[0] / kBlock * kBlock);
+  for (int i = 0; i < count; i += kLanes) {
+    const T* keys[kLanes];
+    for (int k = 0; k < kLanes; ++k) {
+      keys[k] = block + tokens[smaller(i + k, count - 1)] % kBlock * width;
+    }
+    F sums[Rows] = {};
+    for (int c = 0; c < width; c += kLanes) {
+      // The next keys, and these keys' values.
+      prefetch(block + (i + kLanes) * width + c * kLanes, kLanes * kLanes * sizeof(T));
+      prefetch(block + (i + kBlock) * width + c * kLanes, kLanes * kLanes * sizeof(T));
+      F channels[kLanes];
+      FOVEAL_UNROLL
+      for (int k = 0; k < kLanes; ++k) channels[k] = load(keys[k] + c);
+      transpose(channels);
+      FOVEAL_UNROLL
+      for (int j = 0; j < kLanes; ++j) {
+        FOVEAL_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          sums[r] = fma(channels[j], splat(queries[r * width + c + j]), sums[r]);
+        }
+      }
+    }
+    for (int r = 0; r < Rows; ++r) store(scores + r * stride + i, sums[r]);
+  }
+  for (int r = 0; r < Rows; ++r) store(scores + r * stride + count, splat(-kInfinity));
+}
 
 // For a few queries, where reading the rows is the cost.
 inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
@@ -18,7 +54,13 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
       const int64_t limit = tile.first + position + 1 - block * kBlock;
       const int count = list_tokens(tile.visible[block], block, limit, tokens);
       if (count == 0) continue;
-      score_exactly(tile, position, tokens, count, scores, kStride);
+      with_storage(tile.index->storage, [&](auto type) {
+        in_groups<4>(tile.group, [&](auto rows, int g) {
+          score_in_order<decltype(type), rows.value>(
+              tile, tokens, count, tile.queries + (position * tile.group + g) * width,
+              scores + g * kStride, kStride);
+        });
+      });
       for (int g = 0; g < tile.group; ++g) {
         const int row = position * tile.group + g;
         const float top = larger(top_of(scores + g * kStride, count), out.max[row]);
@@ -29,7 +71,8 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
           out.sum[row] *= decay;
           out.max[row] = top;
         }
-        out.sum[row] += exponentiate(scores + g * kStride, count, top, weights + g * kBlock);
+        const F sums = exponentiate(scores + g * kStride, count, top, weights + g * kBlock);
+        for (int lane = 0; lane < kLanes; ++lane) out.sum[row] += sums[lane];
       }
       add_exact_values(tile, tokens, count, weights, out.total + position * tile.group * width);
     }
@@ -61,7 +104,7 @@ FOVEAL_INLINE void multiply_panel(const float* matrix, int outputs, int across, 
       FOVEAL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         float* at = out + k * kPanelRows + v * kLanes;
-        store(at, Add ? fma(load(at), decay[v], sums[k][v]) : sums[k][v]);
+        store(at, Add ? load(at) * decay[v] + sums[k][v] : sums[k][v]);
       }
     }
   }
@@ -93,17 +136,22 @@ inline void attend_panel(const Tile& tile, int first_row, const Panel& panel,
       store(at, choose(positions >= int(tokens[i]), load(at), splat(-kInfinity)));
     }
     const F before = load(panel.max + v * kLanes);
-    F top = before, total = {};
+    F top = before;
     for (int i = 0; i < count; ++i) top = max(load(lanes + i * kPanelRows), top);
     const F shift = choose(top == -kInfinity, F{}, top);
-    for (int i = 0; i < count; ++i) {
-      const F weight = exp2(load(lanes + i * kPanelRows) - shift);
-      store(lanes + i * kPanelRows, weight);
-      total += weight;
-    }
     decay[v] = exp2(before - shift);
+    F total = load(panel.sum + v * kLanes) * decay[v];
+    for (int first = 0; first < kLanes; ++first) {  // In the order of dense_rows.
+      F part = {};
+      for (int i = first; i < count; i += kLanes) {
+        const F weight = exp2(load(lanes + i * kPanelRows) - shift);
+        store(lanes + i * kPanelRows, weight);
+        part += weight;
+      }
+      total += part;
+    }
     store(panel.max + v * kLanes, top);
-    store(panel.sum + v * kLanes, fma(load(panel.sum + v * kLanes), decay[v], total));
+    store(panel.sum + v * kLanes, total);
   }
   multiply_panel<true>(values, width, 1, count, width, scores, decay, panel.total);
 }

@@ -133,15 +133,15 @@ FOVEAL_INLINE float top_of(const float* scores, int64_t count) {
 // What to subtract from scores whose maximum is `top`: -inf - -inf would be NaN.
 FOVEAL_INLINE float origin(float top) { return top == -kInfinity ? 0.f : top; }
 
-// Writes 2^(score - top) for scores padded as above, and returns their sum.
-FOVEAL_INLINE float exponentiate(const float* scores, int count, float top, float* weights) {
+// Writes 2^(score - top) for scores padded as above, and returns each lane's sum.
+FOVEAL_INLINE F exponentiate(const float* scores, int count, float top, float* weights) {
   F total = {};
   for (int i = 0; i < count; i += kLanes) {
     const F weight = exp2(load(scores + i) - origin(top));
     store(weights + i, weight);
     total += weight;
   }
-  return sum(total);
+  return total;
 }
 
 inline void clear(const Partial& out, int rows, int width) {

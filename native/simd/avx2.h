@@ -41,6 +41,26 @@ FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
   return join(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
 }
 
+FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
+  F pairs[kLanes], fours[kLanes];
+  FOVEAL_UNROLL
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < kLanes; i += 2) {
+    const int from = i / 4 * 4 + i / 2 % 2;
+    fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
+}
+
 FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
 
 FOVEAL_INLINE float largest(F a) {

@@ -48,6 +48,20 @@ FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
                        join);
 }
 
+FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
+  constexpr I kLow = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  FOVEAL_UNROLL
+  for (int round = 0; round < 4; ++round) {  // Each interleaves the first half with the second.
+    F mixed[kLanes];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      mixed[i] = _mm512_permutex2var_ps(v[i / 2], __m512i(kLow + i % 2 * 8), v[i / 2 + 8]);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kLanes; ++i) v[i] = mixed[i];
+  }
+}
+
 FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
 
 FOVEAL_INLINE float largest(F a) { return _mm512_reduce_max_ps(a); }

@@ -70,6 +70,14 @@ FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
               join(join(lane(4), lane(6)), join(lane(5), lane(7))));
 }
 
+FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
+  float rows[kLanes][kLanes];
+  __builtin_memcpy(rows, v, sizeof rows);
+  for (int i = 0; i < kLanes; ++i) {
+    for (int j = 0; j < kLanes; ++j) v[i][j] = rows[j][i];
+  }
+}
+
 FOVEAL_INLINE F4 sqrt(F4 a) {
   for (int i = 0; i < 4; ++i) a[i] = __builtin_sqrtf(a[i]);
   return a;

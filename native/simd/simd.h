@@ -10,6 +10,7 @@
 //   load, store        of the narrow types
 //   store_int8         a Run of lanes that fit in int8
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
+//   transpose          of kLanes vectors
 //   sqrt               of four lanes
 //   load_byte_pairs    bytes, as two 16-bit numbers in each lane
 //   ByteSums           products of four unsigned bytes with four signed ones in each lane, as two

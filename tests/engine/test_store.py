@@ -86,12 +86,16 @@ def test_the_longest_common_prefix_is_reused_and_stored_once(models):
 @pytest.mark.parametrize("weights", ["int8", "float32"])
 def test_the_fast_path_gives_the_same_bits_from_the_store(reload, weights):
     model = reload(tiny("granitemoe"), weights=weights, threshold=0.01, cache_dtype=None)
-    ids, logits = text(1300), []
-    for cached in (0, 1300):
+    ids = text(2300)
+    for length in (7, 509, 1300):  # Read in other chunks than a fresh run's, and token by token.
         current = reader(model)
-        assert list(current.read(ids))[0] == cached  # noqa: RUF015
-        logits.append(current.step(5))
-    assert torch.equal(*logits)
+        list(current.read(ids[:length]))
+        for token in ids[length : length + 5]:
+            current.step(token)
+        list(current.read(ids[: length + 6]))
+    warm, cold = reader(model), Reader(model)
+    assert [min(each.read(ids)) for each in (warm, cold)] == [1306, 0]
+    assert torch.equal(warm.step(5), cold.step(5))
 
 
 def test_layers_that_forget_return_to_their_marks():

@@ -207,8 +207,7 @@ def test_one_head_split_across_threads(set_threads):
         set_threads(5)
         split, _, exact = check_promise(query, index, threshold)
         assert torch.equal(exact, picks)
-        assert not torch.equal(split, alone)  # Summed in parts.
-        torch.testing.assert_close(split, alone, atol=1e-5, rtol=0)
+        assert torch.equal(split, alone)
 
 
 def test_python_threads_share_an_index():

@@ -1,0 +1,28 @@
+import random
+
+import pytest
+import torch
+
+import foveal
+
+
+@pytest.mark.parametrize("threshold", [0, 0.01])
+@pytest.mark.parametrize(("group", "head_dim"), [(1, 64), (3, 64), (7, 24)])
+def test_no_bit_depends_on_chunks_or_threads(kernel, set_threads, threshold, group, head_dim):
+    rng = random.Random(group)
+    keys, values = torch.randn(2, 1, 1, 4300, head_dim)
+    query = torch.randn(1, group, 4300, head_dim) * 3
+    mask = torch.arange(4300)[None] != 70
+
+    def attend(start, stop):
+        index = foveal.KVIndex(keys[:, :, :stop], values[:, :, :stop])
+        options = {"threshold": threshold, "key_mask": mask[:, :stop]}
+        return foveal.attention(query[:, :, start:stop], index, **options)
+
+    for start in (0, 400, 1950, 4000):
+        set_threads(1)
+        whole = attend(start, start + 300)
+        for count in (1, 1, 1, 2, 5, 13, 40, 150):
+            set_threads(rng.choice([1, 2, 5]))
+            at = rng.randrange(300 - count)
+            assert torch.equal(attend(start + at, start + at + count), whole[:, :, at : at + count])
