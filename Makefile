@@ -6,7 +6,7 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev]'
 
-.PHONY: install test demo lint format sanitize clean
+.PHONY: install test test-slow demo lint format sanitize clean
 
 install: $(VENV)/.installed
 
@@ -20,7 +20,11 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
 	touch $@
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+# A Ray cluster, and the server under load.
+test-slow: install
+	$(BIN)/pytest -m slow
 
 demo: install
 	$(BIN)/python examples/python_reference.py | $(BIN)/foveal ask - --model $(DEMO_MODEL) \

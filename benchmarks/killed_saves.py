@@ -10,12 +10,12 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from common import SMOL
 
 import foveal
 from foveal.engine.reading import prefill
 from foveal.engine.sample import reference_text
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the vault code?"
 
 

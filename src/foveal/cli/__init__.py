@@ -10,14 +10,16 @@ import typer
 import foveal
 from foveal.cli import cache
 from foveal.cli.ask import ask
+from foveal.cli.batch import batch
 from foveal.cli.bench import bench
 from foveal.cli.chat import chat
 from foveal.cli.check import check
 from foveal.cli.console import note
+from foveal.cli.serve import serve
 from foveal.errors import FovealError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (ask, chat, check, bench):
+for command in (ask, chat, serve, batch, check, bench):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

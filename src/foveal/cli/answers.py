@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from foveal.cli import options
-from foveal.cli.console import SessionProgress, note, printable
+from foveal.cli.console import note, printable
+from foveal.cli.progress import SessionProgress
 
 if TYPE_CHECKING:
     from foveal.engine.session import Answer, Session

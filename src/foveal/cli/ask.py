@@ -7,7 +7,7 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.answers import Setup
-from foveal.cli.console import SessionProgress
+from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
 
 

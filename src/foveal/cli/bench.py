@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from foveal.cli import options
-from foveal.cli.console import ReadingProgress, print_table
+from foveal.cli.console import print_table
+from foveal.cli.progress import ReadingProgress
 from foveal.errors import FovealError
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def bench(
         plotting.check_plot(plot)
     ids = engine.sample_ids(Checkpoint(model), max(contexts))
     entrants = engine.own_entrants(model, weights, threshold)
-    with ReadingProgress(max(contexts)) as progress:
+    with closing(ReadingProgress(max(contexts))) as progress:
         chosen = {name: entrants[name] for name in names}
         timings = list(engine.race(chosen, ids, contexts, progress.update))
 

@@ -12,7 +12,8 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.answers import Setup
-from foveal.cli.console import SessionProgress, note
+from foveal.cli.console import note
+from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
 
 if TYPE_CHECKING:

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from foveal.cli import options
-from foveal.cli.console import ReadingProgress, print_table
+from foveal.cli.console import print_table
+from foveal.cli.progress import ReadingProgress
 from foveal.engine.documents import Document
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def check(
 
 @contextmanager
 def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
-    with ReadingProgress(total, f"Reading with {name}") as progress:
+    with closing(ReadingProgress(total, f"Reading with {name}")) as progress:
         yield progress.update
 
 

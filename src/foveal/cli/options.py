@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Annotated, Literal
 
 import typer
@@ -55,6 +56,12 @@ def documents(files: Sequence[str], encoding: str | None) -> list[Document]:
     if files.count("-") > 1:
         raise FovealError("standard input can be read only once; give - once")
     return read_documents([STDIN if file == "-" else file for file in files], encoding)
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise FovealError(f"this needs {module}: pip install 'foveal[{extra}]'")
 
 
 def start_torch(threads: int | None) -> int:

@@ -33,6 +33,10 @@ def check_settings(weights: str, threshold: float) -> None:
     check_threshold(threshold)
 
 
+class TooLongError(FovealError):
+    """A prompt is longer than the model's window."""
+
+
 class Checkpoint:
     """The configuration and tokenizer load at once, so that a prompt is checked before weights."""
 
@@ -63,6 +67,10 @@ class Checkpoint:
             window = max(window, int(original * rope["factor"]))
         return window
 
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config(decoder=True).vocab_size)
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._explained("tokenizer"):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -88,11 +96,10 @@ class Checkpoint:
     def check_prompt(self, ids: Sequence[int]) -> None:
         if self.window is not None and len(ids) > self.window:
             raise self._too_long(str(len(ids)))
-        vocabulary = self.config.get_text_config(decoder=True).vocab_size
-        if max(ids) >= vocabulary:
+        if max(ids) >= self.vocabulary:
             raise FovealError(
                 f"the tokenizer of {self.name} gave token {max(ids)}, but its model has only "
-                f"{vocabulary}; the two do not belong together"
+                f"{self.vocabulary}; the two do not belong together"
             )
 
     def model(
@@ -110,7 +117,7 @@ class Checkpoint:
             return load_plain(self.name)
 
     def _too_long(self, count: str) -> FovealError:
-        return FovealError(
+        return TooLongError(
             f"the prompt has {count} tokens but the model's window is {self.window}; "
             f"shorten the documents or choose a model with a longer window"
         )

@@ -17,6 +17,9 @@ class PrefillClock:
         self._costs: list[float] = []
 
     def record(self, done: int, elapsed: float) -> None:
+        if done <= self._done:  # The store failed, and the reader went back.
+            self._done, self._elapsed = done, elapsed
+            return
         self._depths.append((self._done + done) / 2)
         self._costs.append((elapsed - self._elapsed) / (done - self._done))
         self._done, self._elapsed = done, elapsed

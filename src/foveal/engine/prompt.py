@@ -5,7 +5,6 @@ import secrets
 import warnings
 from collections.abc import Sequence
 from itertools import cycle
-from operator import add
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -18,6 +17,9 @@ SYSTEM = "You are a careful assistant. Answer the question from the documents."
 SYSTEM_WITHOUT_DOCUMENTS = "You are a careful assistant."
 # Others always ask for the date, which would void the stored prefix each day.
 _UNDATED = "{% macro strftime_now(form) %}unknown{% endmacro %}\n"
+_PLAIN_LABELS = {"system": "\n\n", "user": "\n\nQuestion: ", "assistant": "\n\nAnswer:"}
+
+Message = tuple[str, str]  # A role and its text.
 
 
 def build_prompt(
@@ -37,13 +39,21 @@ def build_prompt(
         turns[0] = "\n\n".join([*parts, f"Question: {turns[0]}"])
     if system is None:
         system = SYSTEM if documents else SYSTEM_WITHOUT_DOCUMENTS
+    messages = zip(cycle(["user", "assistant"]), turns)
+    return encode_chat(tokenizer, [("system", system), *messages])
+
+
+def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message]) -> list[int]:
+    """The chat template around the messages, ready for the next answer."""
     # Text is cut inside anything that spells a control token, and tokenised in pieces. An answer
     # keeps the markup that the template itself looks for, such as <think>.
     cut = secrets.token_hex(16)
     controls = [_control_pattern(tokenizer, markup) for markup in (True, False)]
-    system = controls[0].sub(lambda m: m[0] + cut, system)
-    turns = [controls[i % 2].sub(lambda m: m[0] + cut, text) for i, text in enumerate(turns)]
-    first, *rest = _render(tokenizer, system, turns).split(cut)
+    marked = [
+        (role, controls[role == "assistant"].sub(lambda m: m[0] + cut, text))
+        for role, text in messages
+    ]
+    first, *rest = _render(tokenizer, marked).split(cut)
     plain = not tokenizer.chat_template
     ids: list[int] = tokenizer.encode(first, add_special_tokens=plain, verbose=False)
     for piece in rest:
@@ -63,16 +73,18 @@ def _control_pattern(tokenizer: PreTrainedTokenizerBase, markup: bool) -> re.Pat
     return re.compile(f"(?={spellings}).", re.DOTALL)
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, system: str, turns: list[str]) -> str:
-    joined = [f"{system}\n\n{turns[0]}".lstrip(), *turns[1:]]
+def _render(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> str:
+    joined = messages
+    if [role for role, _ in messages[:2]] == ["system", "user"]:
+        joined = [("user", f"{messages[0][1]}\n\n{messages[1][1]}".lstrip()), *messages[2:]]
     if not tokenizer.chat_template:
         warnings.warn("this model has no chat template; using a plain prompt", stacklevel=1)
-        return "".join(map(add, joined, cycle(["\n\nAnswer:", "\n\nQuestion: "])))
+        later = (_PLAIN_LABELS[role] + text for role, text in joined[1:])
+        return joined[0][1] + "".join(later) + _PLAIN_LABELS["assistant"]
 
-    def apply(first: list[dict[str, str]], texts: list[str]) -> str:
-        pairs = zip(cycle(["user", "assistant"]), texts)
+    def apply(turns: list[Message]) -> str:
         text = tokenizer.apply_chat_template(
-            [*first, *({"role": role, "content": content} for role, content in pairs)],
+            [{"role": role, "content": content} for role, content in turns],
             tokenize=False,
             add_generation_prompt=True,
             chat_template=_UNDATED + tokenizer.get_chat_template(),
@@ -80,9 +92,9 @@ def _render(tokenizer: PreTrainedTokenizerBase, system: str, turns: list[str]) -
         return str(text)
 
     try:
-        return apply([{"role": "system", "content": system}], turns)
+        return apply(messages)
     except TemplateError:  # Some templates have no system role.
         try:
-            return apply([], joined)
+            return apply(joined)
         except TemplateError as error:
             raise FovealError(f"the model's chat template failed: {error}") from error

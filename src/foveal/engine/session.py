@@ -1,25 +1,21 @@
 """A conversation about documents, in which nothing is read twice."""
 
-import math
 import os
+import sys
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from foveal.engine.checkpoint import Checkpoint, check_settings
 from foveal.engine.documents import Document, Source, check_text, read_documents
 from foveal.engine.prompt import build_prompt
 from foveal.engine.reader import Reader
 from foveal.engine.reading import common_prefix
-from foveal.engine.store.folder import Folder, size_limit
-from foveal.engine.store.prefixes import PrefixStore
+from foveal.engine.runtime import Runtime
 from foveal.engine.writing import Detokenizer, stop_tokens, write
 from foveal.errors import FovealError
-from foveal.hf.model import status
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops.attend import DEFAULT_THRESHOLD
 
@@ -58,20 +54,15 @@ class Session:
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
-        check_settings(weights, threshold)
-        if system is not None:
-            check_text("the system message", system)
         if isinstance(documents, (str, os.PathLike, Document)):
             documents = [documents]
-        self._documents = read_documents(documents)
-        self._system, self._weights, self._threshold = system, weights, threshold
-        self._store = (Folder(None if cache is True else cache), size_limit()) if cache else None
+        read = read_documents(documents)
+        self._runtime = Runtime(os.fspath(name_or_folder), weights, threshold, cache)
+        self._checkpoint, self._tokenizer = self._runtime.checkpoint, self._runtime.tokenizer
         self._on_progress = on_progress or (lambda done, total: None)
-        self._checkpoint = Checkpoint(os.fspath(name_or_folder))
-        self._tokenizer = self._checkpoint.tokenizer()
-        self._checkpoint.check_size(self._tokenizer, [d.text for d in self._documents])
         self._turns: tuple[Answer, ...] = ()
         self._running: Stream | None = None
+        self._turn_to(read, system)
 
     @property
     def turns(self) -> tuple[Answer, ...]:
@@ -126,16 +117,18 @@ class Session:
         if not self._turns:
             self._read(opening)
 
+    def _turn_to(self, documents: list[Document], system: str | None) -> None:
+        """Starts over on other documents, with the same model."""
+        if system is not None:
+            check_text("the system message", system)
+        self._checkpoint.check_size(self._tokenizer, [document.text for document in documents])
+        self._documents, self._system = documents, system
+        self._turns = ()
+        vars(self).pop("_opening", None)
+
     @cached_property
     def _reader(self) -> Reader:
-        model = self._checkpoint.model(self._weights, self._threshold)
-        layers = status(model).layers
-        reasons = [layer.reason for layer in layers if layer.reason]
-        if 0 < len(reasons) < len(layers):
-            why = "; ".join(dict.fromkeys(reasons))
-            message = f"{len(reasons)} of {len(layers)} layers use exact attention: {why}"
-            warnings.warn(message, stacklevel=1)
-        return Reader(model, self._store and PrefixStore(*self._store, model))
+        return self._runtime.new_reader()
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -171,7 +164,7 @@ class Session:
             raise FovealError("the question is empty")
         if not isinstance(most, int) or most < 1:
             raise FovealError(f"max_new_tokens must be a whole number from 1 up, not {most!r}")
-        if not 0 <= temperature < math.inf:
+        if not 0 <= temperature <= sys.float_info.max:
             raise FovealError(f"temperature must be a finite number from 0 up, not {temperature!r}")
         self._checkpoint.check_size(self._tokenizer, [question])
         pairs = [(turn.question, turn.text) for turn in history]
@@ -184,12 +177,10 @@ class Session:
 
     def _read(self, ids: list[int]) -> int:
         """Returns how many of the tokens were cached."""
-        reader = self._reader
-        counts = []
+        reader, before = self._reader, self._reader.computed
         for done in reader.read(ids, () if reader.croppable else [len(self._opening)]):
-            counts.append(done)
             self._on_progress(done, len(ids))
-        return counts[0]
+        return len(ids) - (reader.computed - before)
 
     def _answer(
         self,

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from foveal.engine.reader import Reader
 
-_COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
+COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
 
 
 def stop_tokens(model: Any) -> set[int]:
@@ -22,7 +22,7 @@ def write(reader: Reader, prompt: Sequence[int], most: int, temperature: float) 
     `generate` itself cannot pause between tokens, so it only supplies the logits processors.
     """
     model: Any = reader.model
-    ids, stops, sample = torch.tensor([prompt]), stop_tokens(model), temperature > _COLDEST
+    ids, stops, sample = torch.tensor([prompt]), stop_tokens(model), temperature > COLDEST
     processors = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -53,10 +53,10 @@ def write(reader: Reader, prompt: Sequence[int], most: int, temperature: float) 
 class Detokenizer:
     """Gives each token's text as soon as it is whole."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # A token's text can depend on the one before, as a leading space does.
-        self._context: list[int] = []
+        self._context = list(context)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:

@@ -1,11 +1,15 @@
 """How many bytes a model and its cache hold, and how many a decoding step reads."""
 
+import math
+from collections import Counter
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer
 
 from foveal.hf.layers import IndexLayer
 from foveal.hf.state import decoder_of, state_of
+from foveal.ops.memory import resident
 from foveal.ops.storage import BLOCK, blocks_for
 
 
@@ -44,3 +48,34 @@ def cache_bytes(cache: Any) -> int:
             total += storage.rows[: blocks_for(length)].nbytes
             total += storage.codes[: length // BLOCK].nbytes
     return total
+
+
+class Footprint:
+    """An upper bound on the memory of a cache of one row, from a sample that has been filled.
+
+    `copies` counts the layers that cannot be cropped, and `spare` is the tokens of room reserved.
+    """
+
+    def __init__(self, sample: Any, copies: int, spare: int) -> None:
+        self._spare, self._fixed = spare, 0
+        self._mapped: Counter[int] = Counter()  # Bytes a block, for each array of an index.
+        self._plain: list[tuple[float, float]] = []  # Bytes a token, and the most tokens.
+        for layer in sample.layers:
+            if isinstance(layer, IndexLayer) and layer.index is not None:
+                storage = layer.index._storage
+                self._mapped.update([storage.rows[0].nbytes, storage.codes[0].nbytes])
+                continue
+            times = 1 if type(layer) is DynamicLayer else copies
+            for rows in (getattr(layer, name, None) for name in ("keys", "values")):
+                if isinstance(rows, Tensor) and rows.numel():
+                    window = getattr(layer, "sliding_window", math.inf)
+                    self._plain.append((times * rows.nbytes / rows.shape[-2], window))
+            for name in ("conv_states", "recurrent_states"):
+                states = getattr(layer, name, {}).values()
+                self._fixed += times * sum(state.nbytes for state in states if state is not None)
+
+    def __call__(self, tokens: int) -> int:
+        used, room = blocks_for(tokens), 2 * blocks_for(tokens + self._spare)
+        mapped = sum(n * resident(size * used, size * room) for size, n in self._mapped.items())
+        plain = sum(size * min(tokens, window + self._spare) for size, window in self._plain)
+        return self._fixed + mapped + math.ceil(plain)

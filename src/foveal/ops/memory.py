@@ -32,6 +32,11 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return raw[start : start + size].view(dtype).view(shape)
 
 
+def resident(written: int, size: int) -> int:
+    """The most memory that `allocate`'s `size` bytes take once the first `written` are used."""
+    return written if size < _HUGE_PAGE else -(-written // _HUGE_PAGE) * _HUGE_PAGE
+
+
 class MappedFiles:
     """The files that this process has mapped, as checkpoints are. Only Linux tells."""
 

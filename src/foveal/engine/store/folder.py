@@ -12,11 +12,10 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from foveal.errors import FovealError
+from foveal.engine.sizes import parse_size
 from foveal.formats import PREFIX
 
 DEFAULT_SIZE = "10GB"
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _NAME = re.compile(r"([0-9a-f]+)-([0-9]+)-([0-9]+)-([0-9a-f]+)-([0-9a-f]+)\.safetensors")
 _DRAFT_SECONDS = 600  # A draft this old was left by a process that died.
 
@@ -37,11 +36,7 @@ class Segment:
 
 
 def size_limit() -> int:
-    text = os.environ.get("FOVEAL_CACHE_SIZE") or DEFAULT_SIZE
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMGT]?)B?", text.strip().upper())
-    if not match:
-        raise FovealError(f"FOVEAL_CACHE_SIZE takes a size such as 500MB or 20GB, not {text!r}")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return parse_size("FOVEAL_CACHE_SIZE", os.environ.get("FOVEAL_CACHE_SIZE") or DEFAULT_SIZE)
 
 
 class Folder:

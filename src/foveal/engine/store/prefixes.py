@@ -4,13 +4,13 @@ import hashlib
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from transformers import PreTrainedModel
 
-from foveal.engine.reading import common_prefix
+from foveal.engine.reading import CHUNK, common_prefix
 from foveal.engine.store.folder import Folder, Segment
 from foveal.errors import FovealError
 from foveal.formats import PREFIX
@@ -22,13 +22,27 @@ from foveal.hf.segments import check_storable, extend, extract
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops import tensorfile
 
-_ROOM_TO_ANSWER = 1024  # Tokens; an index that outgrows its room is copied.
+ROOM_TO_ANSWER = 1024  # Tokens; an index that outgrows its room is copied.
 
 
 @dataclass(frozen=True)
 class _Step:
     segment: Segment
     reach: int  # Up to where its tokens are the prompt's.
+
+
+@dataclass
+class Trail:
+    """The stored beginning of one prompt."""
+
+    key: str
+    route: list[_Step] = field(default_factory=list)
+    unusable: set[Segment] = field(default_factory=set)
+    saving: bool = False
+
+    @property
+    def reach(self) -> int:
+        return self.route[-1].reach if self.route else 0
 
 
 def _digests(ids: Sequence[int], lengths: Iterable[int]) -> dict[int, str]:
@@ -41,44 +55,41 @@ def _digests(ids: Sequence[int], lengths: Iterable[int]) -> dict[int, str]:
 
 
 class PrefixStore:
-    """One cache's use of the folder. No failure here is an error: it warns, and the model reads."""
+    """One model's use of the folder. No failure here is an error: it warns, and the model reads."""
 
     def __init__(self, folder: Folder, limit: int, model: PreTrainedModel) -> None:
         self._folder, self._limit, self._model = folder, limit, model
         self._decoder = decoder_of(model)
-        self._key = ""
-        self._route: list[_Step] = []  # The stored beginning of the present prompt.
-        self._saving = False
-        self._unusable: set[Segment] = set()
         self._warned: set[str] = set()
 
-    def restore(self, cache: Cache, ids: Sequence[int], variant: object = None) -> None:
+    def restore(self, cache: Cache, ids: Sequence[int], variant: object = None) -> Trail:
         """Extends a cache that holds a beginning of `ids`, as far as the store can.
 
         It may also leave it shorter. `variant` is whatever shapes it besides the model and tokens.
         """
-        self._key, self._route, self._saving = digest([self._fingerprint, variant]), [], False
+        trail = Trail(digest([self._fingerprint, variant]))
         try:
             check_storable(cache)
             self._folder.create()
             self._folder.sweep()
-            self._route = self._plan(ids, is_croppable(cache))
-            while not self._load(cache, len(ids)):
-                self._route = self._plan(ids, is_croppable(cache))
+            trail.route = self._plan(trail, ids, is_croppable(cache))
+            while not self._load(trail, cache, len(ids)):
+                trail.route = self._plan(trail, ids, is_croppable(cache))
         except (OSError, FovealError) as error:
-            self._stop_saving(error)
+            self._stop_saving(trail, error)
         else:
-            self._folder.touch(step.segment for step in self._route)
-            self._saving = True
+            self._folder.touch(step.segment for step in trail.route)
+            trail.saving = True
+        return trail
 
-    def save(self, cache: Cache, ids: Sequence[int], chunk: int) -> None:
-        """Stores what it lacks of a cache that holds `ids`, a beginning of the restored prompt."""
-        while self._saving and self._reach < len(ids):
-            stop = min(self._reach + chunk, len(ids)) if is_croppable(cache) else len(ids)
+    def save(self, trail: Trail, cache: Cache, ids: Sequence[int]) -> None:
+        """Stores what it lacks of a cache that holds `ids`, a beginning of the trail's prompt."""
+        while trail.saving and trail.reach < len(ids):
+            stop = min(trail.reach + CHUNK, len(ids)) if is_croppable(cache) else len(ids)
             try:
-                self._write(cache, ids, self._reach, stop)
+                self._write(trail, cache, ids, stop)
             except (OSError, FovealError) as error:
-                self._stop_saving(error)
+                self._stop_saving(trail, error)
 
     @cached_property
     def _identity(self) -> Identity:
@@ -89,15 +100,11 @@ class PrefixStore:
     def _fingerprint(self) -> str:
         return fingerprint(self._identity, self._decoder.config)
 
-    @property
-    def _reach(self) -> int:
-        return self._route[-1].reach if self._route else 0
-
-    def _plan(self, ids: Sequence[int], croppable: bool) -> list[_Step]:
+    def _plan(self, trail: Trail, ids: Sequence[int], croppable: bool) -> list[_Step]:
         """The segments that reach furthest. Only a croppable cache can use a part of one."""
-        known = [s for s in self._folder.segments() if s.model == self._key]
+        known = [s for s in self._folder.segments() if s.model == trail.key]
         digests = _digests(ids, (end for s in known for end in (s.start, s.stop)))
-        usable = [s for s in known if digests.get(s.start) == s.parent and s not in self._unusable]
+        usable = [s for s in known if digests.get(s.start) == s.parent and s not in trail.unusable]
         routes: dict[int, list[_Step]] = {0: []}
         # Whole matches go first: they are known by name, and spare opening their rivals.
         for segment in sorted(usable, key=lambda s: (s.start, digests.get(s.stop) != s.own)):
@@ -107,27 +114,27 @@ class PrefixStore:
             if digests.get(segment.stop) == segment.own:
                 reach = segment.stop
             else:
-                reach = segment.start + (self._shared(segment, ids) if croppable else 0)
+                reach = segment.start + (self._shared(trail, segment, ids) if croppable else 0)
             if reach > base:
                 earlier = [step for step in routes[base] if step.segment.start < segment.start]
                 routes.setdefault(reach, [*earlier, _Step(segment, reach)])
         return routes[max(routes)]
 
-    def _shared(self, segment: Segment, ids: Sequence[int]) -> int:
+    def _shared(self, trail: Trail, segment: Segment, ids: Sequence[int]) -> int:
         try:
             with tensorfile.read(self._folder.file(segment), PREFIX) as file:
                 own = file["token_ids"][0].tolist()
                 return common_prefix(own, ids[segment.start : segment.stop])
         except FovealError as error:
-            self._discard(segment, error)
+            self._discard(trail, segment, error)
             return 0
 
-    def _load(self, cache: Cache, total: int) -> bool:
+    def _load(self, trail: Trail, cache: Cache, total: int) -> bool:
         """False if a segment failed. The cache still holds a beginning of the prompt."""
-        steps = [step for step in self._route if step.reach > length_of(cache)]
+        steps = [step for step in trail.route if step.reach > length_of(cache)]
         if steps and not is_croppable(cache) and steps[0].segment.start != length_of(cache):
             cache.reset()
-            steps = self._route
+            steps = trail.route
         for step in steps:
             segment = step.segment
             try:
@@ -137,19 +144,20 @@ class PrefixStore:
                     tensors = dict(file)  # All are verified before the cache is touched.
                     try:
                         crop_to(cache, segment.start)
-                        extend(cache, self._decoder, tensors, segment.stop, total + _ROOM_TO_ANSWER)
+                        extend(cache, self._decoder, tensors, segment.stop, total + ROOM_TO_ANSWER)
                         crop_to(cache, step.reach)
                     except BaseException:
                         cache.reset()
                         raise
             except FovealError as error:
-                self._discard(segment, error)
+                self._discard(trail, segment, error)
                 return False
         return True
 
-    def _write(self, cache: Cache, ids: Sequence[int], start: int, stop: int) -> None:
+    def _write(self, trail: Trail, cache: Cache, ids: Sequence[int], stop: int) -> None:
+        start = trail.reach
         digests = _digests(ids, (start, stop))
-        segment = Segment(self._key, start, stop, digests[start], digests[stop])
+        segment = Segment(trail.key, start, stop, digests[start], digests[stop])
         tensors = {"token_ids": torch.tensor([ids[start:stop]]), **extract(cache, start, stop)}
         fields = {
             "name": segment.name,
@@ -158,8 +166,7 @@ class PrefixStore:
             "threshold": self._identity["threshold"],
         }
         tensorfile.write(self._folder.file(segment), PREFIX, fields, tensors, durable=False)
-        self._unusable.discard(segment)
-        chain = [*(step.segment for step in self._route), segment]
+        chain = [*(step.segment for step in trail.route), segment]
         self._folder.touch(chain)
         if not self._folder.evict(self._limit, chain):
             self._folder.remove(segment)
@@ -167,18 +174,18 @@ class PrefixStore:
                 f"its limit of {self._limit / 1e6:,.0f} MB holds only {start} tokens of this "
                 f"prompt; raise FOVEAL_CACHE_SIZE"
             )
-        self._route.append(_Step(segment, stop))
+        trail.route.append(_Step(segment, stop))
 
-    def _discard(self, segment: Segment, error: FovealError) -> None:
-        self._unusable.add(segment)
+    def _discard(self, trail: Trail, segment: Segment, error: FovealError) -> None:
+        trail.unusable.add(segment)
         if isinstance(error.__cause__, FileNotFoundError):  # Another process evicted it.
             return
         self._warn("discard", f"reading again what the prefix store lost: {error}")
         with suppress(OSError):
             self._folder.remove(segment)
 
-    def _stop_saving(self, error: Exception) -> None:
-        self._saving = False
+    def _stop_saving(self, trail: Trail, error: Exception) -> None:
+        trail.saving = False
         cause = f"{self._folder.path}: {error.strerror}" if isinstance(error, OSError) else error
         self._warn("save", f"the prefix store cannot keep what is read: {cause}")
 

@@ -1,0 +1,95 @@
+"""Progress on stderr: a bar on a terminal, and an occasional line in a log."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from foveal.cli.console import note
+from foveal.engine.eta import PrefillClock
+
+_LOG_SECONDS = 30
+_QUICK_TOKENS = 128  # A bar for so few would only flicker.
+
+
+class _Bar:
+    def __init__(self, label: str, unit: str, done: int, total: int) -> None:
+        self._label, self._unit, self._total = label, unit, total
+        console = Console(stderr=True)
+        self._start = self._logged = time.perf_counter()
+        self._bar = Progress(
+            TextColumn(label),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn(unit + "{task.description}"),
+            console=console,
+            transient=True,
+            auto_refresh=False,  # A refreshing thread would take a core from the kernels.
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._bar.start()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _show(self, done: int, remark: str) -> None:
+        self._bar.update(self._task, completed=done, description=remark, refresh=True)
+        now = time.perf_counter()
+        if self._bar.disable and done < self._total and now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            note(f"{self._label} {done}/{self._total} {self._unit}{remark}")
+
+
+def _left(seconds: float) -> str:
+    return f", {timedelta(seconds=round(seconds))} left"
+
+
+class ReadingProgress(_Bar):
+    def __init__(self, total: int, label: str = "Reading", start: int = 0) -> None:
+        super().__init__(label, "tokens", start, total)
+        self._clock = PrefillClock(total, start)
+
+    def update(self, done: int) -> None:
+        self._clock.record(done, time.perf_counter() - self._start)
+        self._show(done, _left(self._clock.remaining() or 0))
+        if done >= self._total:
+            self.close()  # The answer starts next, on the same terminal.
+
+
+class JobProgress(_Bar):
+    def __init__(self, done: int, total: int) -> None:
+        super().__init__("Answered", "jobs", done, total)
+        self._first = self._done = done
+
+    def update(self, done: int) -> None:
+        self._done = done
+        pace = (time.perf_counter() - self._start) / max(done - self._first, 1)
+        self._show(done, _left(pace * (self._total - done)))
+
+    def reading(self, done: int, total: int) -> None:
+        if total - done > _QUICK_TOKENS:
+            self._show(self._done, f", reading {done}/{total} tokens")
+
+
+class SessionProgress:
+    """A bar for each time that a session reads. Close it after any reading that may be cut."""
+
+    def __init__(self) -> None:
+        self._progress: ReadingProgress | None = None
+
+    def update(self, done: int, total: int) -> None:
+        if self._progress is not None:
+            self._progress.update(done)
+        elif total - done > _QUICK_TOKENS:
+            self._progress = ReadingProgress(total, start=done)
+        if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None

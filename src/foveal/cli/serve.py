@@ -1,0 +1,52 @@
+"""`foveal serve`"""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from foveal.cli import options
+from foveal.cli.console import note
+from foveal.engine.sizes import parse_size
+from foveal.errors import FovealError
+
+
+def serve(
+    model: options.Model = options.DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FOVEAL_API_KEY", help="The key that clients must send.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no key.")
+    ] = False,
+    cache_memory: Annotated[str, typer.Option(help="For all caches in memory.")] = "4GB",
+    max_queue: Annotated[int, typer.Option(min=1, help="Requests running or waiting.")] = 64,
+    max_body: Annotated[str, typer.Option(help="The largest request.")] = "8MB",
+    weights: options.Weights = "int8",
+    threshold: options.Threshold = options.DEFAULT_THRESHOLD,
+    no_cache: options.NoCache = False,
+    threads: options.Threads = None,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    memory, body = parse_size("--cache-memory", cache_memory), parse_size("--max-body", max_body)
+    if api_key is not None and not (api_key and all("!" <= c <= "~" for c in api_key)):
+        raise FovealError("the API key must be printable ASCII, with no spaces, and not empty")
+    options.need_extra("serve", "fastapi", "prometheus_client", "uvicorn")
+    from foveal.server.listen import bind, server_for, url_of
+
+    with bind(host, port, bool(api_key) or allow_unauthenticated) as listener:
+        options.start_torch(threads)
+        from foveal.engine.runtime import Runtime
+        from foveal.engine.serving.scheduler import Scheduler
+        from foveal.server.app import create_app
+        from foveal.server.gate import Limits
+
+        runtime = Runtime(model, weights, threshold, not no_cache)
+        with closing(Scheduler(runtime, memory)) as scheduler:
+            if (tokens := scheduler.pool.capacity) < 2:
+                raise FovealError(f"--cache-memory {cache_memory} is too small for any prompt")
+            app = create_app(runtime, scheduler, Limits(api_key, body, max_queue))
+            note(f"Serving {model} at {url_of(listener)}/v1 with up to {tokens} tokens a request")
+            server_for(app).run([listener])

@@ -1,0 +1,1 @@
+"""Many questions about many documents, from one JSON Lines file to another."""

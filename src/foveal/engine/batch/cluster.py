@@ -1,0 +1,97 @@
+"""The same workers on Ray Data, which schedules them and restarts any that die."""
+
+import json
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foveal.engine.batch.jobs import Job, Settings
+from foveal.engine.batch.results import Outcome
+from foveal.errors import FovealError
+
+
+class FovealWorker:
+    def __init__(self, settings: Settings, cache: bool, threads: int) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        import torch
+
+        from foveal.engine.batch.worker import Worker
+
+        torch.set_num_threads(threads)
+        self._worker: Worker | str
+        try:
+            self._worker = Worker(settings, cache)
+        except FovealError as error:  # Raised here, it would reach the user as a page of traceback.
+            self._worker = str(error)
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, str]:
+        # Packed, since Arrow would fit every row's fields to one schema.
+        if isinstance(self._worker, str):
+            return {"outcomes": json.dumps(self._worker)}
+        return {"outcomes": json.dumps(list(self._worker.answer(pickle.loads(row["group"]))))}
+
+
+def answer_on_ray(
+    groups: Sequence[Sequence[Job]],
+    settings: Settings,
+    *,
+    address: str,
+    workers: int | None,
+    threads: int,
+    cache: bool,
+) -> Iterator[tuple[str, Outcome]]:
+    """Yields a group's outcomes once it is done. Each worker takes `threads` of Ray's CPUs."""
+    if Path(settings.model).is_dir():
+        settings = replace(settings, model=str(Path(settings.model).absolute()))
+    ray = _connect(address)
+    try:
+        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        room = sum(int(count // threads) for count in cpus)
+        if workers is None and room == 0:
+            raise FovealError(f"no node of the cluster has {threads} CPUs; lower --threads")
+        rows = [{"group": pickle.dumps(group)} for group in groups]
+        pool = ray.data.ActorPoolStrategy(
+            size=min(workers or room, len(groups)), max_tasks_in_flight_per_actor=1
+        )
+        dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+            FovealWorker,
+            fn_constructor_args=(settings, cache, threads),
+            compute=pool,
+            num_cpus=threads,
+        )
+        for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+            for outcomes in map(json.loads, batch["outcomes"]):
+                if isinstance(outcomes, str):
+                    raise FovealError(f"on a Ray worker, {outcomes}")
+                yield from outcomes
+    except ray.exceptions.RayError as error:
+        raise FovealError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str) -> Any:
+    # Ray reads these as it is imported. The second keeps a local instance on loopback.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    local: dict[str, Any] = {}
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        local["include_dashboard"] = False
+    import ray
+    import ray.data
+
+    try:
+        with redirect_stdout(sys.stderr):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise FovealError(f"cannot reach Ray at {address}: {error}") from error
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    return ray

@@ -1,0 +1,45 @@
+"""The socket, and uvicorn on it."""
+
+import ipaddress
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from foveal.errors import FovealError
+
+_SHUTDOWN_SECONDS = 5  # For the requests under way.
+
+
+def bind(host: str, port: int, beyond_loopback: bool) -> socket.socket:
+    """Before the model loads, so that a port in use is told at once. Early clients wait."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not beyond_loopback and not ipaddress.ip_address(address[0]).is_loopback:
+            raise FovealError(
+                f"{host} can be reached from other machines; "
+                f"give --api-key, or --allow-unauthenticated to let anyone in"
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FovealError(f"cannot listen on {host} port {port}: {cause}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server_for(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)

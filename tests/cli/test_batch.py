@@ -1,0 +1,163 @@
+import fcntl
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import foveal
+from foveal.engine.reader import Reader
+
+from helpers.text import prose
+
+pytestmark = pytest.mark.pretrained
+
+FOVEAL = Path(sys.executable).parent / "foveal"
+
+
+def write_jobs(documents, questions):
+    """The documents' questions alternate, and every other one is sampled."""
+    Path("in").mkdir(exist_ok=True)
+    for number in range(documents):
+        Path(f"in/{number}.txt").write_text(f"{number} {prose(2600)}")
+    jobs = [
+        {"id": f"{d}.{q}", "document": f"{d}.txt", "question": f"Why {q}?", "temperature": q % 2}
+        for q in range(questions)
+        for d in range(documents)
+    ]
+    Path("in/jobs.jsonl").write_text("".join(json.dumps(job) + "\n" for job in jobs))
+    return jobs
+
+
+def results(name="out.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def count(name):
+    return Path(name).read_bytes().count(b"\n") if Path(name).exists() else 0
+
+
+@pytest.fixture
+def command(folder):
+    return ["batch", "in/jobs.jsonl", "--model", str(folder), "--max-new-tokens", "6", "-o"]
+
+
+def test_each_document_is_read_once_and_answered_as_ask_would(run, command, folder, monkeypatch):
+    jobs, readers, read = write_jobs(2, 3), set(), Reader.read
+    monkeypatch.setattr(Reader, "read", lambda self, *a: readers.add(self) or read(self, *a))
+    result = run(*command, "out.jsonl", "--no-cache", "--json")
+    assert json.loads(result.out) == {"answered": 6, "resumed": 0, "errors": 0}
+    rows, (reader,) = results(), readers
+    assert [(row["line"], row["id"]) for row in rows] == [
+        (i + 1, j["id"]) for i, j in enumerate(jobs)
+    ]
+    assert reader.computed < 2 * rows[0]["prompt_tokens"] + 6 * 15
+    expected = foveal.Session(folder, "in/1.txt").ask("Why 2?", max_new_tokens=6)
+    assert (rows[5]["answer"], rows[5]["prompt_tokens"]) == (expected.text, expected.prompt_tokens)
+
+
+def test_a_bad_line_is_that_lines_error(run, command):
+    good = b'{"text": "Some text.", "question": "Why?"}'
+    lines = {
+        b"{": "not JSON",
+        b'"\xff"': "not JSON",
+        b"[" * 5000: "not JSON",
+        b"[]": "not a JSON object",
+        b'{"id": 1}': "no question",
+        b'{"question": "a", "file": "a"}': "'file' is not a field",
+        b'{"question": 5}': "question must be a string",
+        b'{"question": "\\ud800", "id": "\\ud800"}': "valid UTF-8",
+        b'{"question": "a", "documents": [5]}': "must be a path",
+        b'{"question": "a", "temperature": NaN}': "temperature",
+        b'{"question": "a", "temperature": 1%s}' % (b"0" * 400): "temperature",
+        b'{"question": "a", "max_new_tokens": 0}': "max_new_tokens",
+        b'{"question": "a", "text": "%s"}' % (b"1" * 2000): "window is 1200",
+        b'{"question": "a", "document": "later.txt"}': "later.txt: no such file",
+    }
+    Path("in").mkdir()
+    Path("in/jobs.jsonl").write_bytes(b"\r\n".join([b"\xef\xbb\xbf" + good, *lines, b"", good]))
+    result = run(*command, "out.jsonl")
+    first, *errors, last = results()
+    assert (result.code, last["line"], first["answer"]) == (3, len(lines) + 3, last["answer"])
+    for row, cause in zip(errors, lines.values(), strict=True):
+        assert cause in row["error"]
+    Path("in/later.txt").write_text("Here now.")
+    summary = json.loads(run(*command, "out.jsonl", "--json").out)
+    assert summary == {"answered": 3, "resumed": 2, "errors": len(lines) - 1}
+    assert len(results()) == len(lines) + 2
+
+
+def test_it_resumes_from_any_cut_and_after_jobs_move(run, command):
+    write_jobs(2, 2)
+    run(*command, "whole.jsonl")
+    whole = Path("whole.jsonl").read_bytes()
+    for size in (3, 60, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) - 2, len(whole)):
+        Path("out.jsonl").write_bytes(whole[:size])
+        assert run(*command, "out.jsonl").code == 0
+        assert Path("out.jsonl").read_bytes() == whole
+    jobs = Path("in/jobs.jsonl")
+    jobs.write_text('{"question": "New?"}\n' + jobs.read_text())
+    assert json.loads(run(*command, "out.jsonl", "--json").out)["resumed"] == 4
+    assert [row["line"] for row in results()] == [1, 2, 3, 4, 5]
+
+
+def test_an_output_that_is_not_this_runs_is_left_alone(run, command):
+    write_jobs(1, 1)
+    run(*command, "out.jsonl")
+    Path("notes").write_text("Mine")
+    for arguments, cause in [
+        (["out.jsonl", "--threshold", 0], "other settings"),
+        (["in/jobs.jsonl"], "not a result"),
+        (["notes"], "not a result"),
+    ]:
+        before = Path(arguments[0]).read_bytes()
+        assert cause in run(*command, *arguments).err[0]
+        assert Path(arguments[0]).read_bytes() == before
+    assert "not a regular file" in run(*command, "in").err[0]
+    with Path("out.jsonl").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert "another run" in run(*command, "out.jsonl").err[0]
+
+
+def wait_for_results(process, name, least):
+    deadline = time.monotonic() + 400
+    while count(name) < least:
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_killed_run_loses_and_doubles_nothing(run, command):
+    write_jobs(4, 10)
+    with subprocess.Popen([FOVEAL, *command, "out.jsonl"]) as process:
+        wait_for_results(process, "out.jsonl", 3)
+        process.kill()
+    assert 3 <= json.loads(run(*command, "out.jsonl", "--json").out)["resumed"] < 40
+    run(*command, "whole.jsonl", "--no-cache")
+    assert results() == results("whole.jsonl")
+
+
+@pytest.mark.slow
+def test_ray_with_a_worker_killed_equals_one_process(run, command):
+    write_jobs(12, 30)
+    on_ray = ["--ray", "local", "--workers", "2", "--threads", "1", "--json"]
+    with subprocess.Popen(
+        [FOVEAL, *command, "out.jsonl", *on_ray], stdout=subprocess.PIPE
+    ) as process:
+        family = psutil.Process(process.pid)
+        try:
+            wait_for_results(process, "out.jsonl", 60)
+            titles = {child: " ".join(child.cmdline()) for child in family.children(recursive=True)}
+            workers = [child for child, title in titles.items() if "FovealWorker" in title]
+            assert len(workers) == 2
+            workers[0].kill()
+            assert count("out.jsonl") < 300
+            out, _ = process.communicate(timeout=400)
+        finally:
+            process.terminate()
+    assert json.loads(out) == {"answered": 360, "resumed": 0, "errors": 0}
+    run(*command, "whole.jsonl", "--no-cache")
+    assert results() == results("whole.jsonl")

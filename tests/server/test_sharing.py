@@ -1,0 +1,175 @@
+"""Limits, access, and requests that run beside each other."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from foveal.engine.serving import completion
+from foveal.server import exchange
+
+from helpers.models import tiny
+from helpers.text import prose
+
+pytestmark = pytest.mark.pretrained
+
+LONG = list(range(100, 5100))
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory, tokenizer):
+    path = tmp_path_factory.mktemp("roomy")
+    tiny(vocab_size=len(tokenizer)).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+class Turnstile:
+    """Holds the model at the start of each whole chunk, until it is let through."""
+
+    def __init__(self, model):
+        self.sizes, self.arrived, self.passes = [], threading.Semaphore(0), threading.Semaphore(0)
+        model.get_input_embeddings().register_forward_pre_hook(self.hold)
+
+    def hold(self, _, inputs):
+        self.sizes.append(inputs[0].shape[1])
+        if self.sizes[-1] == 512:
+            self.arrived.release()
+            assert self.passes.acquire(timeout=30)
+            time.sleep(0.2)  # So that a chunk outlasts a short reply, as on a real model.
+
+
+def post(served, body, length=None):
+    data, url = json.dumps(body).encode(), urlsplit(served.url)
+    connection = socket.create_connection((url.hostname, url.port), timeout=30)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {length or len(data)}"
+    connection.sendall(f"{head}\r\n\r\n".encode() + data)
+    return connection
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def admitted(served, count):
+    until(lambda: served.metrics()["foveal_requests_admitted"] == count)
+    time.sleep(0.2)  # For the event loop to tell the model's thread.
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prefill_blocks_nothing_and_stops_when_its_client_leaves(
+    serve, roomy, stream, monkeypatch
+):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    expected = serve(roomy, cache=False).complete(LONG).choices[0].text
+    served = serve(roomy)
+    gate = Turnstile(served.model)
+    with post(served, {"prompt": LONG, "stream": stream}) as client, ThreadPoolExecutor() as pool:
+        assert gate.arrived.acquire(timeout=30)
+        assert served.fetch("/health")[0] == 200
+        if stream:
+            until(lambda: b": keep-alive" in client.recv(4096))
+        short = pool.submit(served.complete, "Hello", max_tokens=3)
+        admitted(served, 2)
+        gate.passes.release(2)
+        assert short.result().usage.completion_tokens == 3
+        assert all(gate.arrived.acquire(timeout=30) for _ in range(2))
+    admitted(served, 0)
+    gate.passes.release(99)
+    until(lambda: served.metrics()["foveal_requests_running"] == 0)
+    assert gate.sizes.count(512) == 3
+    retry = served.complete(LONG)
+    assert (retry.usage.prompt_tokens_details.cached_tokens, retry.choices[0].text) == (
+        1536,
+        expected,
+    )
+
+
+def test_a_full_queue_and_a_large_body_are_refused_at_once(serve, roomy):
+    served = serve(roomy, requests=2, body_bytes=50_000)
+    gate = Turnstile(served.model)
+    with post(served, {}, length=10**9) as client:
+        assert client.recv(12) == b"HTTP/1.1 413"
+    assert served.fetch("/v1/completions", iter([b" " * 30_000] * 2))[0] == 413
+    with post(served, {"prompt": LONG}), post(served, {"prompt": LONG}):
+        admitted(served, 2)
+        with pytest.raises(openai.RateLimitError, match="queue is full") as caught:
+            served.complete("a")
+        assert caught.value.response.headers["retry-after"] == "1"
+    admitted(served, 0)
+    gate.passes.release(99)
+    assert served.complete("a").usage.completion_tokens == 16
+
+
+def test_cache_memory_bounds_a_prompt_and_its_reply(serve):
+    served = serve(memory=200_000)
+    most = served.client.models.list().data[0].max_model_len
+    assert most == 4 * 128  # A block is 2 layers of 2 heads, of 8,192 bytes and 2,560 of codes.
+    with pytest.raises(openai.APIStatusError, match=f"{most + 1} tokens") as caught:
+        served.complete([5] * (most + 1))
+    assert (caught.value.status_code, caught.value.code) == (413, "cache_memory_exceeded")
+    assert served.complete([5] * (most - 3)).usage.completion_tokens == 4
+
+
+def test_the_key_guards_all_but_health(serve):
+    served = serve(api_key="key")
+    assert served.chat().choices
+    for path in ("/v1/models", "/metrics", "/v1/completions", "/nowhere"):
+        for header in ("", "Bearer", "Bearer keys", "Basic key", "Bearer \xe9"):
+            status, raw = served.fetch(path, Authorization=header)
+            assert (status, json.loads(raw)["error"]["code"]) == (401, "invalid_api_key")
+    assert served.fetch("/health")[0] == 200
+
+
+def test_without_a_key_other_sites_pages_are_refused(serve):
+    served = serve()
+    origins = ["http://localhost:3000", "http://[::1]", "https://localhost.example", "null", "//["]
+    assert [served.fetch("/v1/models", Origin=o)[0] for o in origins] == [200, 200, 403, 403, 403]
+
+
+def converse(served, number, turns=2):
+    messages, replies = [{"role": "system", "content": prose(2400)}], []
+    for turn in range(turns):
+        messages.append({"role": "user", "content": f"{number} " * 3 * number + f"Turn {turn}."})
+        reply = served.chat(messages, temperature=1, seed=number, logprobs=True, max_tokens=20)
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        replies.append(reply.choices[0])
+    return replies
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_conversations_under_eviction_equal_their_solo_runs(serve, cache, monkeypatch):
+    settings = {"weights": "int8", "threshold": 0.01}
+    alone = serve(cache=False, **settings)
+    expected = [converse(alone, number) for number in range(16)]
+    monkeypatch.setattr(completion, "_GRANT", 3)  # Replies outgrow their room, and must give way.
+    served, peaks = serve(cache=cache, memory=700_000, **settings), []
+    served.model.get_input_embeddings().register_forward_pre_hook(
+        lambda *_: peaks.append(served.pool.used)
+    )
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(lambda number: converse(served, number), range(16))) == expected
+    assert 400_000 < max(peaks) <= 700_000
+    assert served.metrics()["foveal_cache_evictions_total"] > 0
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_500_requests(serve):
+    served = serve(memory=3_000_000, weights="int8", threshold=0.01)
+
+    def resident_after(numbers):
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda n: served.complete([n, *LONG[:700]], max_tokens=4), numbers))
+        return served.metrics()["process_resident_memory_bytes"]
+
+    warm = resident_after(range(100))
+    # Keeping each cache would add 130 MB.
+    assert resident_after(range(100, 600)) - warm < 20e6
