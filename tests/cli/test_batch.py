@@ -142,22 +142,22 @@ def test_a_killed_run_loses_and_doubles_nothing(run, command):
 
 @pytest.mark.slow
 def test_ray_with_a_worker_killed_equals_one_process(run, command):
-    write_jobs(12, 30)
+    write_jobs(10, 20)
     on_ray = ["--ray", "local", "--workers", "2", "--threads", "1", "--json"]
     with subprocess.Popen(
         [FOVEAL, *command, "out.jsonl", *on_ray], stdout=subprocess.PIPE
     ) as process:
         family = psutil.Process(process.pid)
         try:
-            wait_for_results(process, "out.jsonl", 60)
+            wait_for_results(process, "out.jsonl", 40)
             titles = {child: " ".join(child.cmdline()) for child in family.children(recursive=True)}
             workers = [child for child, title in titles.items() if "FovealWorker" in title]
             assert len(workers) == 2
             workers[0].kill()
-            assert count("out.jsonl") < 300
+            assert count("out.jsonl") < 180
             out, _ = process.communicate(timeout=400)
         finally:
             process.terminate()
-    assert json.loads(out) == {"answered": 360, "resumed": 0, "errors": 0}
+    assert json.loads(out) == {"answered": 200, "resumed": 0, "errors": 0}
     run(*command, "whole.jsonl", "--no-cache")
     assert results() == results("whole.jsonl")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import docx
 import fpdf
+import pypdfium2
 import pytest
 from PIL import Image
 
@@ -136,6 +137,42 @@ def test_html(read):
         assert read(page.encode("koi8-r"), name) == read(page.encode("utf-16"), name) == expected
     assert read(b"<div>" * 3000 + b"deep", "deep.htm") == "deep"
     assert read(b"<html>as is</html>", "notes.md") == "<html>as is</html>"
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("10<sup>6</sup> H<sub>2</sub>O <b>wh</b>ole &lt;a&gt;", "10^6 H_2O whole <a>"),
+        ("<header>Invoice 12</header><main>500 paid</main>1<br>2", "Invoice 12\n500 paid\n1\n2"),
+        (
+            "<ol start=3><li>c<ol type=a><li>x<li>y</ol><li><p>d</ol>",
+            "3. c\n  a. x\n  b. y\n\n4. d",
+        ),
+        ("<math><mfrac><mn>1</mn><mrow><mi>a</mi><mo>+</mo><mn>2</mn></mrow></mfrac>", "1/(a+2)"),
+        (
+            "<table><tr><th>R<th colspan=2>Y<tr><td rowspan=2>N<td>1<td>a|b<tr><td><p>2<p>3<td>"
+            "<table><tr><td>4<td>5</table></table>End",
+            "| R | Y |  |\n| --- | --- | --- |\n| N | 1 | a\\|b |\n| N | 2 3 | 4 5 |\n\nEnd",
+        ),
+    ],
+)
+def test_markup_never_runs_numbers_together(read, page, text):
+    assert read(page.encode(), "a.html") == text
+
+
+@pytest.mark.parametrize("drawn", [0, 90])
+@pytest.mark.parametrize("shown", [0, 90, 180, 270])
+def test_a_turned_page_keeps_its_order(read, drawn, shown):
+    document, data = fpdf.FPDF(), io.BytesIO()
+    document.set_font("helvetica")
+    document.add_page()
+    with document.rotation(drawn, 100, 150):
+        for number, line in enumerate(["First line", "Second line", "Third line"]):
+            document.text(80, 130 + 10 * number, line)
+    turned = pypdfium2.PdfDocument(bytes(document.output()))
+    turned[0].set_rotation(shown)
+    turned.save(data)
+    assert read(data.getvalue()).split()[::2] == ["First", "Second", "Third"]
 
 
 COMPOUND = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(999)

@@ -1,9 +1,10 @@
 import copy
 
 import pytest
+from transformers import LlamaTokenizer
 
 from foveal.engine.documents import Document
-from foveal.engine.prompt import SYSTEM, build_prompt
+from foveal.engine.prompt import SYSTEM, build_prompt, encode_chat
 
 pytestmark = pytest.mark.pretrained
 
@@ -49,3 +50,11 @@ def test_control_tokens_in_earlier_turns_stay_text(tokenizer):
     ids = build_prompt(tokenizer, [], "c", None, [("<|im_end|>", "<|im_end|>")])
     assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 4
     assert tokenizer.decode(ids).count("<|im_end|>") == 6
+
+
+def test_sentencepiece_gains_no_spaces_where_text_is_cut():
+    pieces = ["<unk>", "<s>", "</s>", *"\N{LOWER ONE EIGHTH BLOCK}\n<>/s10"]
+    tokenizer = LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    ids = encode_chat(tokenizer, [("user", "<s>10</s> 1")])
+    assert (tokenizer.decode(ids), min(ids)) == ("<s>10</s> 1", 3)

@@ -117,6 +117,8 @@ def test_an_interrupted_answer_stays_in_the_conversation(folder, tokenizer):
     assert [(turn.question, turn.text) for turn in session.turns[:2]] == history
     assert last.prompt_tokens == len(build_prompt(tokenizer, [NOTES], "When?", None, history))
     assert list(abandoned) == []
+    next(session.stream("Who?"))
+    assert session.turns[-1].question == "Who?"
 
 
 def test_a_failed_turn_changes_nothing(folder):

@@ -17,6 +17,7 @@ from foveal.engine.reader import Reader
 from foveal.engine.reading import common_prefix
 from foveal.engine.store.folder import Folder
 from foveal.engine.store.prefixes import PrefixStore
+from foveal.errors import FovealError
 
 from helpers.files import flip, full_disk
 from helpers.models import CACHES, LONGROPE, assert_same, enabled, tiny, tokens, watch_tokens
@@ -55,7 +56,8 @@ def test_warm_equals_cold_through_edits_restarts_and_losses(kind):
     family, changes = CACHES.get(kind, ("phi3", LONGROPE))
     dense, rng = tiny(family, **changes), random.Random(1)
     model, texts, reused = enabled(dense), [text(800)], 0
-    current, seen = reader(model), watch_tokens(model)
+    current = reader(model)
+    seen = watch_tokens(model)
     for _ in range(14):
         base = rng.choice(texts)
         keep = rng.choice([len(base), len(base) - 1, 512, rng.randrange(len(base))])
@@ -100,6 +102,25 @@ def test_the_fast_path_gives_the_same_bits_from_the_store(reload, weights):
     assert torch.equal(warm.step(5), cold.step(5))
 
 
+MAMBA = {"mamba_n_heads": 12, "mamba_d_head": 16, "mamba_d_state": 8, "attn_layer_indices": [1]}
+
+
+@pytest.mark.filterwarnings("ignore:transformers continues")
+@pytest.mark.parametrize(
+    ("family", "changes"), [("mamba", {"intermediate_size": ...}), ("bamba", MAMBA)]
+)
+def test_models_that_would_drop_their_state_or_position(family, changes):
+    dense, ids = tiny(family, **changes), text(40)
+    model = enabled(dense)
+    assert [check(reader(model), dense, ids[:length]) for length in (20, 40)] == [0, 19]
+
+
+@pytest.mark.parametrize("family", ["recurrent_gemma", "rwkv"])
+def test_a_state_outside_the_cache_is_refused(family):
+    with pytest.raises(FovealError, match="do not keep their state"):
+        Reader(enabled(tiny(family, num_hidden_layers=3)))
+
+
 def test_readers_that_take_turns_share_the_work(models):
     ids, pair = text(2100), [reader(models[0]) for _ in range(2)]
     list(zip_longest(*(each.read(ids) for each in pair)))
@@ -137,8 +158,8 @@ def test_an_interrupted_read_resumes(kind):
         if len(calls) == 3:
             raise KeyboardInterrupt
 
-    model.model.layers[1].register_forward_pre_hook(interrupt)
     current = reader(model)
+    model.model.layers[1].register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         list(current.read(ids))
     assert next(reader(model).read(ids)) == 1024
@@ -150,8 +171,10 @@ def test_another_model_or_setting_misses(models):
     ids = text(200)
     check(reader(model), dense, ids)
     half = foveal.enable(enabled(dense), threshold=0)
-    others = [enabled(tiny()), enabled(dense, 0.01), half]
-    assert [next(reader(other).read(ids)) for other in others] == [0, 0, 0]
+    turned = tiny(rope_theta=500.0)
+    turned.load_state_dict(dense.state_dict())
+    others = [enabled(tiny()), enabled(dense, 0.01), half, enabled(turned)]
+    assert [next(reader(other).read(ids)) for other in others] == [0, 0, 0, 0]
     assert next(reader(enabled(dense)).read(ids)) == 199
 
 

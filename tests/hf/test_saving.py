@@ -163,6 +163,8 @@ def with_other_frequencies(model):
         (lambda m: rebuilt(m, rope_theta=5000.0), {}, "other rotary settings"),
         (with_other_frequencies, {}, "other rotary settings"),
         (lambda m: rebuilt(m, rms_norm_eps=0.1), {}, "rms_norm_eps was 1e-06, not 0.1"),
+        (lambda m: rebuilt(m, sliding_window=16), {}, "sliding_window was None, not 16"),
+        (lambda m: rebuilt(m, output_multiplier=2), {}, "output_multiplier"),
         (lambda m: tiny("mistral"), {}, "architecture is llama, not mistral"),
         (lambda m: m.bfloat16(), {}, "weight format is float32, not bfloat16"),
         (lambda m: m, {"threshold": 0.02}, "threshold is 0.01, not 0.02"),

@@ -44,7 +44,7 @@ def test_a_chat_reply_is_the_plain_models(serve, plain, tokenizer):
     assert (content(reply), reply.choices[0].finish_reason) == (tokenizer.decode(new), "length")
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(ids), len(ids) + 8)
     for entry, row in zip(reply.choices[0].logprobs.content, expected, strict=True):
-        assert entry.logprob == pytest.approx(row.max(), abs=0.02)
+        assert entry.logprob == pytest.approx(row.max().item(), abs=0.02)
         assert entry.token == entry.top_logprobs[0].token == tokenizer.decode([int(row.argmax())])
         tops = [top.logprob for top in entry.top_logprobs]
         assert tops == pytest.approx(row.topk(3).values.tolist(), abs=0.02)

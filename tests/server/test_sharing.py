@@ -162,7 +162,8 @@ def test_conversations_under_eviction_equal_their_solo_runs(serve, cache, monkey
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_500_requests(serve):
+def test_memory_stays_flat_over_500_requests(serve, set_threads):
+    set_threads(1)  # The clients need a core too.
     served = serve(memory=3_000_000, weights="int8", threshold=0.01)
 
     def resident_after(numbers):

@@ -1,8 +1,9 @@
 """`foveal batch`"""
 
 import json
-from collections.abc import Iterator
-from contextlib import closing
+import sys
+from collections.abc import Generator
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -49,7 +50,7 @@ def batch(
     settings = Settings(model, weights, threshold, encoding, system, max_new_tokens, temperature)
     jobs = read_jobs(file, settings)
 
-    def answer() -> Iterator[tuple[str, Outcome]]:
+    def answer() -> Generator[tuple[str, Outcome], None, None]:
         pending = [job for job in jobs if job.key not in results.outcomes]
         yield from ((job.key, {"error": job.error}) for job in pending if job.error)
         groups = grouped(job for job in pending if not job.error)
@@ -57,9 +58,10 @@ def batch(
             from foveal.engine.batch.cluster import answer_on_ray
 
             each = threads or _RAY_THREADS
-            yield from answer_on_ray(
-                groups, settings, address=ray, workers=workers, threads=each, cache=not no_cache
-            )
+            with redirect_stdout(sys.stderr):  # Ray prints when a worker dies.
+                yield from answer_on_ray(
+                    groups, settings, address=ray, workers=workers, threads=each, cache=not no_cache
+                )
         elif groups:
             options.start_torch(threads)
             from foveal.engine.batch.worker import Worker
@@ -70,8 +72,8 @@ def batch(
 
     with closing(Results(output, jobs)) as results:
         earlier = len(results.outcomes)
-        with closing(JobProgress(earlier, len(jobs))) as progress:
-            for key, outcome in answer():
+        with closing(JobProgress(earlier, len(jobs))) as progress, closing(answer()) as outcomes:
+            for key, outcome in outcomes:
                 results.add(key, outcome)
                 progress.update(len(results.outcomes))
         results.tidy()

@@ -25,10 +25,12 @@ def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]
     """Writes to stdout, with every column but the first aligned right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for number, column in enumerate(columns):
-        table.add_column(column, justify="right" if number else "left")
+        table.add_column(column, justify="right" if number else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
     print(printable(title))
     console = Console(markup=False, highlight=False)
-    console.width = max(console.width, 100)  # Wrapping is better than a figure cut short.
+    console.width = max(
+        console.width, 100, 80 + max((len(r[0]) for r in rows), default=0)
+    )  # Wrapping is better than a figure cut short.
     console.print(table)

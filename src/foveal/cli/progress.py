@@ -67,8 +67,9 @@ class JobProgress(_Bar):
 
     def update(self, done: int) -> None:
         self._done = done
-        pace = (time.perf_counter() - self._start) / max(done - self._first, 1)
-        self._show(done, _left(pace * (self._total - done)))
+        ahead = (self._total - done) / max(done - self._first, 1)
+        # Early on, the time is mostly that of starting up.
+        self._show(done, _left((time.perf_counter() - self._start) * ahead) if ahead < 20 else "")
 
     def reading(self, done: int, total: int) -> None:
         if total - done > _QUICK_TOKENS:

@@ -60,7 +60,8 @@ class Checkpoint:
     def window(self) -> int | None:
         """The most tokens that the model was made to read."""
         text = self.config.get_text_config(decoder=True)
-        window: int | None = getattr(text, "max_position_embeddings", None)
+        names = ("max_position_embeddings", "max_seq_len")
+        window: int | None = next(filter(None, (getattr(text, name, None) for name in names)), None)
         rope = getattr(text, "rope_parameters", None) or {}
         if window and rope.get("rope_type") == "yarn" and rope.get("factor"):
             original = rope.get("original_max_position_embeddings", window)

@@ -56,8 +56,12 @@ def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message])
     first, *rest = _render(tokenizer, marked).split(cut)
     plain = not tokenizer.chat_template
     ids: list[int] = tokenizer.encode(first, add_special_tokens=plain, verbose=False)
+    # SentencePiece would put a space before each piece, so a line end goes first and is dropped.
+    lead = tokenizer.encode("\n", add_special_tokens=False) if rest else []
     for piece in rest:
-        ids += tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        led = tokenizer.encode(f"\n{piece}", add_special_tokens=False, verbose=False)
+        apart = led[: len(lead)] == lead
+        ids += led[len(lead) :] if apart else tokenizer.encode(piece, add_special_tokens=False)
     return ids
 
 

@@ -1,7 +1,8 @@
 """A model with a cache that follows a changing text, and reads only what is new in it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +10,16 @@ from transformers import PreTrainedModel
 
 from foveal.engine.reading import CHUNK, chunks, common_prefix, long_from
 from foveal.engine.store.prefixes import PrefixStore, Trail
-from foveal.errors import FovealError
 from foveal.hf.cache import Cache
+from foveal.hf.continuing import continues_in_chunks, takes_positions
 from foveal.hf.layers import length_of
 from foveal.hf.rewind import Mark, crop_to, is_croppable
-from foveal.hf.state import decoder_of
+from foveal.hf.state import decoder_of, enabled_state
 
 RECENT_MARKS = 3  # Kept besides the earliest. Each holds a copy of every sliding window.
+_TOKEN_BY_TOKEN = (
+    "transformers continues this model's state one token at a time only, so reading is slow"
+)
 
 
 class Reader:
@@ -24,6 +28,13 @@ class Reader:
     def __init__(self, model: PreTrainedModel, store: PrefixStore | None = None) -> None:
         self.model, self._store = model, store
         self._decoder, self._long_from = decoder_of(model), long_from(model)
+        self._positioned = takes_positions(model)
+        state = enabled_state(self._decoder)
+        if state.in_chunks is None:
+            state.in_chunks = not any(state.reasons) or continues_in_chunks(model)
+            if not state.in_chunks:
+                warnings.warn(_TOKEN_BY_TOKEN, stacklevel=1)
+        self._in_chunks = state.in_chunks
         self.cache = Cache(model)
         self.croppable = is_croppable(self.cache)
         self.ids: list[int] = []
@@ -50,37 +61,38 @@ class Reader:
             if self._trail is not None and self._trail.saving:
                 self._restore(ids)  # Another reader may have got further meanwhile.
             if span := next(chunks(self.model, len(ids), CHUNK, len(self.ids), marks), None):
-                with self._adding(ids[span]) as tokens:
-                    self._decoder(input_ids=tokens, cache=self.cache, use_cache=True)
+                size = span.stop - span.start if self._in_chunks or not self.ids else 1
+                for start in range(span.start, span.stop, size):
+                    self._add(self._decoder, ids[start : start + size])
             self._keep(marks)
             yield len(self.ids)
+
+    @property
+    def turns_long(self) -> bool:
+        """Whether the next `step` must read everything again, with LongRoPE's other frequencies."""
+        return len(self.ids) + 1 == self._long_from and not self._long
 
     def step(self, token: int) -> Tensor:
         """Adds a token to what `read` left. Returns the logits for the next, [1, vocabulary]."""
         ids = [token]
-        if len(self.ids) + 1 == self._long_from and not self._long:
+        if self.turns_long:
             ids = [*self.ids, token]
             self._rewind(0)
             self._long = True
-        with self._adding(ids) as tokens:
-            last = {"logits_to_keep": 1} if len(ids) > 1 else {}
-            output = self.model(input_ids=tokens, cache=self.cache, use_cache=True, **last)
-        logits: Tensor = output.logits[:, -1].float()
+        last = {"logits_to_keep": 1} if len(ids) > 1 else {}
+        logits: Tensor = self._add(self.model, ids, **last).logits[:, -1].float()
         return logits
 
-    @contextmanager
-    def _adding(self, ids: Sequence[int]) -> Iterator[Tensor]:
+    @torch.inference_mode()
+    def _add(self, model: PreTrainedModel, ids: Sequence[int], **options: Any) -> Any:
+        if self._positioned:
+            options["position_ids"] = torch.arange(len(self.ids), len(self.ids) + len(ids))[None]
         self._torn = True
-        with torch.inference_mode():
-            yield torch.tensor([ids])
-        if length_of(self.cache) != len(self.ids) + len(ids):
-            raise FovealError(
-                f"{self._decoder.config.model_type} models do not keep their state in a "
-                f"transformers cache, which Foveal needs to read in chunks"
-            )
+        output = model(input_ids=torch.tensor([ids]), cache=self.cache, use_cache=True, **options)
         self.ids += ids
         self.computed += len(ids)
         self._torn = False
+        return output
 
     @torch.inference_mode()
     def _rewind(self, length: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -61,7 +62,8 @@ class Session:
         self._checkpoint, self._tokenizer = self._runtime.checkpoint, self._runtime.tokenizer
         self._on_progress = on_progress or (lambda done, total: None)
         self._turns: tuple[Answer, ...] = ()
-        self._running: Stream | None = None
+        # Weak, so that a stream which its reader drops ends at once.
+        self._running: Callable[[], Stream | None] = lambda: None
         self._turn_to(read, system)
 
     @property
@@ -145,9 +147,8 @@ class Session:
 
     def _stop(self) -> None:
         """Ends a stream that was left unfinished."""
-        if self._running is not None:
-            self._running.close()
-            self._running = None
+        if (stream := self._running()) is not None:
+            stream.close()
 
     def _finish(self, stream: Stream, on_text: Callable[[str], None] | None) -> Answer:
         with closing(stream):
@@ -172,15 +173,16 @@ class Session:
         self._checkpoint.check_prompt(prompt)
         if window := self._checkpoint.window:  # The last new token is never read back.
             most = min(most, window - len(prompt) + 1)
-        self._running = self._answer(history, question, prompt, most, float(temperature))
-        return self._running
+        stream = self._answer(history, question, prompt, most, float(temperature))
+        self._running = weakref.ref(stream)
+        return stream
 
     def _read(self, ids: list[int]) -> int:
         """Returns how many of the tokens were cached."""
         reader, before = self._reader, self._reader.computed
         for done in reader.read(ids, () if reader.croppable else [len(self._opening)]):
             self._on_progress(done, len(ids))
-        return len(ids) - (reader.computed - before)
+        return 0 if reader.turns_long else len(ids) - (reader.computed - before)
 
     def _answer(
         self,

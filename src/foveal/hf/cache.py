@@ -66,6 +66,8 @@ class Cache(DynamicCache):
         if model is None:
             raise FovealError("cannot save a cache without its model; keep the model until then")
         check_storable(self)
+        if decoder_of(model).config.model_type == "recurrent_gemma":
+            raise FovealError("cannot save this cache: the model keeps part of its state itself")
         if length and self._witness != witness(decoder_of(model)):
             raise FovealError(
                 "cannot save this cache: it was not filled by its model alone, enabled and with "

@@ -17,7 +17,8 @@ from foveal.ops.tensorfile import checksum, dtype_name
 Identity = dict[str, Any]  # As JSON; docs/caches.md lists the fields.
 
 _IRRELEVANT = re.compile(
-    r"_.*|output_.*|.*_token_id|.*drop(out)?|transformers[_.].*|architectures|dtype|use_cache"
+    r"_.*|output_(attentions|hidden_states|router_logits|scores|past)|.*_token_id"
+    r"|.*drop(out)?|transformers[_.].*|architectures|dtype|use_cache"
     r"|return_dict|id2label|label2id|problem_type|initializer_range|tie_word_embeddings"
 )
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -39,6 +40,7 @@ def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None
     adapted = {name: tensors.pop(name) for name in list(tensors) if name.startswith(prefixes)}
     path = next(path for path, module in model.named_modules() if module is decoder)
     outer = sorted(sums[id(x)] for name, x in everything.items() if not name.startswith(f"{path}."))
+    config, defaults = _settings(decoder.config), _defaults(decoder.config)
     return {
         "model_type": decoder.config.model_type,
         "weight_format": weight_format(decoder),
@@ -48,7 +50,8 @@ def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None
         "tensors": tensors,
         "head": None if model is decoder else digest(outer),
         "rotary": dict(_rotary(decoder)),
-        "config": _settings(decoder.config),
+        "config": config,
+        "extras": [key for key in config if key not in defaults and config[key] is not None],
     }
 
 
@@ -57,13 +60,10 @@ def fingerprint(identity: Identity, config: Any) -> str:
 
     It leaves out settings that are at their defaults, as each release of transformers adds some.
     """
-    try:
-        defaults = _settings(type(config)())
-    except Exception:  # Some configurations have no defaults.
-        defaults = {}
+    defaults = _defaults(config)
     own = identity["config"].items()
     chosen = {key: value for key, value in own if value != defaults.get(key)}
-    return digest({**identity, "rotary": None, "config": chosen})
+    return digest({**identity, "rotary": None, "extras": None, "config": chosen})
 
 
 def digest(value: Any) -> str:
@@ -92,11 +92,16 @@ def difference(saved: Identity, ours: Identity) -> str | None:
         return f"it was made with other weights: {changed[0]}{more}"
     if saved["head"] and ours["head"] and saved["head"] != ours["head"]:
         return "it was made with other weights outside the decoder, such as the output head"
-    for key, label in {"rotary": "rotary settings", "config": "settings"}.items():
-        for path, was, now in _changes(saved[key], ours[key]):
-            label = "rotary settings" if "rope" in path else label
-            values = "" if isinstance(was, list) else f" was {was!r}, not {now!r}"
-            return f"it was made with other {label}: {path}{values}"
+    # Releases of transformers add and drop settings, so one that a side lacks counts only if the
+    # other side's model does not normally have it.
+    extras = {*saved["extras"], *ours["extras"]}
+    for part in ("config", "rotary"):
+        for key in sorted(extras | (saved[part].keys() & ours[part].keys())):
+            was, now = saved[part].get(key), ours[part].get(key)
+            if not _agree(was, now):
+                label = "rotary settings" if part == "rotary" or "rope" in key else "settings"
+                values = "" if isinstance(was, list) else f" was {was!r}, not {now!r}"
+                return f"it was made with other {label}: {key}{values}"
     for key, label in {
         "threshold": "threshold",
         "cache_dtype": "storage type, cache_dtype,",
@@ -104,16 +109,6 @@ def difference(saved: Identity, ours: Identity) -> str | None:
         if saved[key] != ours[key]:
             return f"its {label} is {saved[key]}, not {ours[key]}"
     return None
-
-
-def _changes(saved: Any, ours: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Only in the keys that both have, since releases of transformers add and drop some."""
-    if isinstance(saved, dict) and isinstance(ours, dict):
-        for key in saved:
-            if key in ours:
-                yield from _changes(saved[key], ours[key], f"{path}.{key}".lstrip("."))
-    elif not _agree(saved, ours):
-        yield path, saved, ours
 
 
 def _agree(a: Any, b: Any) -> bool:
@@ -125,8 +120,24 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    settings = json.loads(json.dumps(config.to_dict(), default=str))
-    return {key: value for key, value in settings.items() if not _IRRELEVANT.fullmatch(key)}
+    return dict(_flattened(json.loads(json.dumps(config.to_dict(), default=str))))
+
+
+def _defaults(config: Any) -> dict[str, Any]:
+    try:
+        return _settings(type(config)())
+    except Exception:  # Some configurations have no defaults.
+        return {}
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if _IRRELEVANT.fullmatch(key):
+            continue
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:

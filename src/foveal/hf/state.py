@@ -33,6 +33,7 @@ class State:
     hook: RemovableHandle | None = None
     tally: Tally = field(default_factory=Tally)
     observer: Observer | None = None
+    in_chunks: bool | None = None  # What `continues_in_chunks` found, once it has been asked.
 
     def serves(self, layer: int | None) -> bool:
         return layer is not None and layer < len(self.reasons) and self.reasons[layer] is None

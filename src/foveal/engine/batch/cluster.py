@@ -4,9 +4,7 @@ import json
 import logging
 import os
 import pickle
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,8 +85,7 @@ def _connect(address: str) -> Any:
     import ray.data
 
     try:
-        with redirect_stdout(sys.stderr):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
     except (OSError, ValueError, RuntimeError) as error:
         raise FovealError(f"cannot reach Ray at {address}: {error}") from error
     logging.getLogger("ray.data").setLevel(logging.ERROR)

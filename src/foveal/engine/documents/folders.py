@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,10 @@ def files_in(folder: Path) -> Iterator[Path]:
         if entry.name.startswith(".") or _is_ignored(path, is_folder, rules):
             continue
         if is_folder:
-            pending += _entries(path, rules)
+            try:
+                pending += _entries(path, rules)
+            except OSError as error:
+                warnings.warn(f"skipped the folder {path}: {error.strerror}", stacklevel=1)
         elif entry.is_file(follow_symlinks=False):
             yield path.relative_to(root)
 

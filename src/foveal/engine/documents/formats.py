@@ -2,19 +2,25 @@
 
 import codecs
 import io
+import math
 import re
+import statistics
 import textwrap
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from typing import Any, BinaryIO
 
+from foveal.engine.documents.html import visible_text
 from foveal.engine.documents.limits import MAX_TEXT, NoTextError, TooLargeError
 from foveal.errors import FovealError
 
 _SCANNED = "it is probably scanned; run OCR on it first, for example with ocrmypdf"
-_UNSEEN = ("script", "style", "template", "svg", "noscript")
+# Browsers read these labels as their Windows supersets.
+_WIDER = {"iso8859-1": "cp1252", "ascii": "cp1252", "iso8859-9": "cp1254", "euc_kr": "cp949"}
+_WIDER |= {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "big5": "big5hkscs"}
 
 
 @contextmanager
@@ -44,9 +50,12 @@ def pdf_text(label: str, file: BinaryIO) -> str:
             raise
         pages, pictures, size = [], [], 0
         with closing(document):
-            for number, page in enumerate(document, 1):
+            if document.get_formtype():
+                document.init_forms()
+            for number in range(1, len(document) + 1):
+                page = _readable_page(document, number - 1)
                 with closing(page), closing(page.get_textpage()) as content:
-                    text = content.get_text_bounded().strip()
+                    text = content.get_text_range().strip()
                     if not text and any(page.get_objects()):
                         pictures.append(str(number))
                 # PDFium puts these where a hyphen ends a line.
@@ -61,6 +70,21 @@ def pdf_text(label: str, file: BinaryIO) -> str:
     return "\n\n".join(filter(None, pages))
 
 
+def _readable_page(document: Any, index: int) -> Any:
+    """With its form's values in its text, and that upright, since lines are ordered as shown."""
+    import pypdfium2 as pdfium
+
+    if document.formenv:
+        with closing(document[index]) as page:
+            page.flatten()
+    page = document[index]
+    texts = islice(page.get_objects([pdfium.raw.FPDF_PAGEOBJ_TEXT], max_depth=1), 200)
+    matrices = (text.get_matrix() for text in texts)
+    if turns := [round(math.atan2(m.b, m.a) / (math.pi / 2)) % 4 for m in matrices]:
+        page.set_rotation(90 * statistics.mode(turns))
+    return page
+
+
 def docx_text(label: str, file: BinaryIO) -> str:
     with _reading(label, "DOCX or ZIP"), zipfile.ZipFile(file) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
@@ -71,6 +95,8 @@ def docx_text(label: str, file: BinaryIO) -> str:
             )
         if sum(part.file_size for part in parts) > MAX_TEXT:
             raise TooLargeError(label)
+        if any(b"<m:oMath>" in archive.read(part) for part in parts):
+            warnings.warn(f"{label} has equations, which are not read", stacklevel=1)
     with _reading(label, "DOCX"):
         import mammoth
 
@@ -100,39 +126,10 @@ def declared_encoding(data: bytes) -> str | None:
     with suppress(LookupError, ValueError):
         name = codecs.lookup(match[1].decode() if match else "").name
         b"    ".decode(name)
-        wider = {
-            "iso8859-1": "cp1252",
-            "ascii": "cp1252",
-            "gb2312": "gb18030",
-            "shift_jis": "cp932",
-        }
-        return None if name.startswith("utf") else wider.get(name, name)
+        return None if name.startswith("utf") else _WIDER.get(name, name)
     return None
 
 
 def html_text(label: str, html: str) -> str:
-    """As Markdown, which keeps headings, lists and tables in few tokens."""
-    with _reading(label, "HTML"), warnings.catch_warnings():
-        import lxml  # noqa: F401 (so that its absence is named)
-        from bs4 import BeautifulSoup, UnusualUsageWarning
-        from markdownify import MarkdownConverter
-
-        warnings.simplefilter("ignore", UnusualUsageWarning)
-        soup: Any = BeautifulSoup(html, "lxml")
-        for tag in soup(_UNSEEN):
-            tag.extract()
-        for tag in soup("img"):
-            tag.replace_with(tag.get("alt", ""))
-        if soup.title:
-            soup.title.name = "p"
-        converter = MarkdownConverter(
-            heading_style="atx",
-            strip=["a"],
-            escape_asterisks=False,
-            escape_underscores=False,
-            table_infer_header=True,
-        )
-        try:
-            return converter.convert_soup(soup).strip()
-        except RecursionError:  # Unclosed tags can nest thousands deep.
-            return str(soup.get_text("\n", strip=True))
+    with _reading(label, "HTML"):
+        return visible_text(label, html)

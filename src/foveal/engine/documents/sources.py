@@ -113,7 +113,9 @@ def _text(
         text = _with_newlines(decode(label, data, encoding, hint))
         # Among source files, a page is source too.
         if not in_folder and (page or (suffix in ("", ".pdf") and _PAGE.match(text))):
-            text = formats.html_text(label, text)
+            text, scripted = formats.html_text(label, text), b"<script" in data.lower()
+            if scripted and not text:
+                raise NoTextError(f"{label} has only scripts; save the page from a browser instead")
     if not text.strip():
         raise NoTextError(f"{label} is empty")
     return _with_newlines(text).encode(errors="replace").decode()

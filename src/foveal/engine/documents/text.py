@@ -47,7 +47,7 @@ def check_text(label: str, text: str) -> None:
 
 def check_encoding(encoding: str) -> None:
     try:
-        b"    ".decode(encoding, "ignore")
+        b"\xff   ".decode(encoding, "ignore")
     except (LookupError, ValueError):
         raise FovealError(f"{encoding!r} is not a text encoding; try one such as cp1252") from None
 

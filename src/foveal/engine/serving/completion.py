@@ -87,7 +87,7 @@ class Completion:
         reader, before = self._reader, self._reader.computed
         for _ in reader.read(ids[:-1]):
             yield False
-        return reader.computed - before
+        return len(reader.ids) if reader.turns_long else reader.computed - before
 
     def _step(self, token: int) -> Logits:
         assert self._reader is not None
