@@ -38,18 +38,21 @@ def save_forever(model: str, folder: Path) -> None:
 
 def kill_while_saving(target: object, model: str, folder: Path, rng: random.Random) -> bool:
     """Waits for one of the first drafts to appear. True if the kill left it unfinished."""
-    drafts = "**/.foveal-*"
-    seen = set(folder.glob(drafts))
+
+    def drafts() -> set[Path]:
+        return {*folder.glob(".foveal-*"), *folder.glob("prefixes-*/.foveal-*")}
+
+    seen = drafts()
     wanted, before = len(seen) + rng.randint(1, 3), len(seen)
     process = multiprocessing.Process(target=target, args=(model, folder))
     process.start()
     while len(seen) < wanted and process.is_alive():
-        seen.update(folder.glob(drafts))
-        time.sleep(0.0005)
+        seen.update(drafts())
+        time.sleep(0.002)
     time.sleep(rng.uniform(0, 0.01))
     process.kill()
     process.join()
-    return len(list(folder.glob(drafts))) > before
+    return len(drafts()) > before
 
 
 def main() -> None:

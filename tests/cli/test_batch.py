@@ -1,5 +1,6 @@
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -60,7 +61,7 @@ def test_each_document_is_read_once_and_answered_as_ask_would(run, command, fold
 
 
 def test_a_bad_line_is_that_lines_error(run, command):
-    good = b'{"text": "Some text.", "question": "Why?"}'
+    good = b'{"text": "Some text.", "question": "Why?", "document": null, "seed": 5.0}'
     lines = {
         b"{": "not JSON",
         b'"\xff"': "not JSON",
@@ -71,6 +72,8 @@ def test_a_bad_line_is_that_lines_error(run, command):
         b'{"question": 5}': "question must be a string",
         b'{"question": "\\ud800", "id": "\\ud800"}': "valid UTF-8",
         b'{"question": "a", "documents": [5]}': "must be a path",
+        b'{"question": "a", "document": "\\ud83d"}': "must be a path",
+        b'{"question": "a", "document": null}': "null or empty",
         b'{"question": "a", "temperature": NaN}': "temperature",
         b'{"question": "a", "temperature": 1%s}' % (b"0" * 400): "temperature",
         b'{"question": "a", "max_new_tokens": 0}': "max_new_tokens",
@@ -116,6 +119,11 @@ def test_an_output_that_is_not_this_runs_is_left_alone(run, command):
         before = Path(arguments[0]).read_bytes()
         assert cause in run(*command, *arguments).err[0]
         assert Path(arguments[0]).read_bytes() == before
+    elsewhere = shutil.copytree("in", "elsewhere")  # The same lines, about other documents.
+    assert (
+        "changed or gone"
+        in run("batch", f"{elsewhere}/jobs.jsonl", *command[2:], "out.jsonl").err[0]
+    )
     assert "not a regular file" in run(*command, "in").err[0]
     with Path("out.jsonl").open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 from transformers.utils import chat_template_utils
 
 import foveal
@@ -184,3 +184,11 @@ def test_streamed_text_is_whole_characters(tokenizer):
     pieces = [detokenizer.add(token) for token in tokenizer.encode(text + "<|im_start|>")]
     assert "\N{REPLACEMENT CHARACTER}" not in "".join(pieces)
     assert "".join(pieces) + detokenizer.end() == text
+
+
+def test_a_continuation_may_follow_a_character_spelt_in_bytes():
+    pieces = ["<unk>", "<s>", "</s>", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    prompt, more = ([4 + byte for byte in text.encode()] for text in ("龘靐", "齉"))
+    detokenizer = Detokenizer(tokenizer, [3, *prompt])
+    assert "".join(map(detokenizer.add, [*more, 3])) == "齉a"

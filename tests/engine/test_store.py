@@ -15,9 +15,11 @@ import torch
 import foveal
 from foveal.engine.reader import Reader
 from foveal.engine.reading import common_prefix
+from foveal.engine.store import folder
 from foveal.engine.store.folder import Folder
 from foveal.engine.store.prefixes import PrefixStore
 from foveal.errors import FovealError
+from foveal.ops import tensorfile
 
 from helpers.files import flip, full_disk
 from helpers.models import CACHES, LONGROPE, assert_same, enabled, tiny, tokens, watch_tokens
@@ -187,6 +189,16 @@ def test_the_least_recently_used_go_first_and_from_their_ends(models, store):
     check(reader(model, limit), dense, c)
     assert sum(file.stat().st_size for file in store.iterdir()) <= limit
     assert [next(reader(model).read(ids)) for ids in (a, b, c)] == [1024, 512, 512]
+
+
+def test_many_prompts_neither_slow_a_lookup_nor_pile_up(models, store, monkeypatch):
+    monkeypatch.setattr(folder, "_LEAST_FILES", 20)
+    current, opened, read = reader(models[0], 10**7), [], tensorfile.read
+    monkeypatch.setattr(tensorfile, "read", lambda *a: opened.append(a) or read(*a))
+    for token in range(2, 50):
+        list(current.read([1, 1, token, 1]))
+    assert len(opened) < 2 * 48
+    assert 18 <= len(spans()) <= 20
 
 
 def test_a_prompt_beyond_the_limit_keeps_its_beginning(models):

@@ -13,7 +13,7 @@ from foveal.engine.runtime import Runtime
 from foveal.engine.serving.scheduler import Scheduler
 from foveal.server.app import create_app
 from foveal.server.gate import Limits
-from foveal.server.listen import bind, server_for, url_of
+from foveal.server.listen import Server, bind, url_of
 
 
 class Served(SimpleNamespace):
@@ -53,7 +53,10 @@ def serve(folder):
         listener = stack.enter_context(bind("127.0.0.1", 0, False))
         scheduler = stack.enter_context(closing(Scheduler(runtime, memory)))
         limits = Limits(**{"api_key": None, "body_bytes": 10**6, "requests": 64, **limits})
-        server, url = server_for(create_app(runtime, scheduler, limits)), url_of(listener)
+        server, url = (
+            Server(create_app(runtime, scheduler, limits), scheduler.stop),
+            url_of(listener),
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         stack.callback(thread.join)
@@ -61,7 +64,12 @@ def serve(folder):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, timeout=60)
         stack.enter_context(client)
         return Served(
-            url=url, name=str(model), client=client, model=runtime.model, pool=scheduler.pool
+            url=url,
+            name=str(model),
+            client=client,
+            model=runtime.model,
+            pool=scheduler.pool,
+            server=server,
         )
 
     with stack:

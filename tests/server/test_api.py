@@ -41,6 +41,10 @@ def test_a_chat_reply_is_the_plain_models(serve, plain, tokenizer):
     body = {"messages": messages, "temperature": 0, "max_completion_tokens": 8, "user": "u"}
     _, raw = serve().fetch(CHAT, body | {"logprobs": True, "top_logprobs": 3, "tools": []})
     reply = ChatCompletion.model_validate_json(raw, strict=True)
+    (choice,) = json.loads(raw)["choices"]  # The specification requires more than the types do.
+    assert choice.keys() == {"index", "message", "logprobs", "finish_reason"}
+    assert choice["message"].keys() == {"role", "content", "refusal"}
+    assert choice["logprobs"].keys() == {"content", "refusal"}
     assert (content(reply), reply.choices[0].finish_reason) == (tokenizer.decode(new), "length")
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(ids), len(ids) + 8)
     for entry, row in zip(reply.choices[0].logprobs.content, expected, strict=True):
@@ -77,6 +81,7 @@ def test_a_stream_joins_to_the_whole_reply(serve):
     assert (done, last.choices, last.usage.completion_tokens) == ("[DONE]", [], 80)
     assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
     assert all(json.loads(event)["usage"] is None for event in events[:-1])
+    assert all("finish_reason" in json.loads(event)["choices"][0] for event in events[:-1])
     for choice in whole.choices:
         own = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
         assert "".join(part.delta.content for part in own) == choice.message.content
@@ -216,10 +221,10 @@ def test_a_refusal_names_its_field(serve):
 
 def test_a_failure_is_one_requests_own_and_logs_no_prompt(serve, capfd):
     served = serve()
-    expected = content(served.chat())
+    expected, question = content(served.chat()), "Why?"
 
     def fail(*_):
-        raise RuntimeError("a secret")
+        raise RuntimeError(question)
 
     hook = served.model.model.layers[1].register_forward_pre_hook(fail)
     with pytest.raises(openai.InternalServerError):

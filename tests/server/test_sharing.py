@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from foveal.engine.serving import completion
-from foveal.server import exchange
+from foveal.engine.serving import completion, scheduler
+from foveal.hf.sizes import cache_bytes
+from foveal.server import exchange, listen
 
 from helpers.models import tiny
 from helpers.text import prose
@@ -34,14 +35,21 @@ class Turnstile:
 
     def __init__(self, model):
         self.sizes, self.arrived, self.passes = [], threading.Semaphore(0), threading.Semaphore(0)
+        self.is_open = False
         model.get_input_embeddings().register_forward_pre_hook(self.hold)
+
+    def open(self):
+        self.is_open = True
+        self.passes.release()
 
     def hold(self, _, inputs):
         self.sizes.append(inputs[0].shape[1])
         if self.sizes[-1] == 512:
             self.arrived.release()
+            if self.is_open:
+                return
             assert self.passes.acquire(timeout=30)
-            time.sleep(0.2)  # So that a chunk outlasts a short reply, as on a real model.
+            time.sleep(0.5)  # So that a chunk outlasts a short reply, as on a real model.
 
 
 def post(served, body, length=None):
@@ -79,18 +87,53 @@ def test_a_long_prefill_blocks_nothing_and_stops_when_its_client_leaves(
             until(lambda: b": keep-alive" in client.recv(4096))
         short = pool.submit(served.complete, "Hello", max_tokens=3)
         admitted(served, 2)
-        gate.passes.release(2)
+        gate.passes.release()
         assert short.result().usage.completion_tokens == 3
-        assert all(gate.arrived.acquire(timeout=30) for _ in range(2))
+        assert gate.arrived.acquire(timeout=30)
     admitted(served, 0)
-    gate.passes.release(99)
+    gate.open()
     until(lambda: served.metrics()["foveal_requests_running"] == 0)
-    assert gate.sizes.count(512) == 3
+    assert gate.sizes.count(512) == 2
     retry = served.complete(LONG)
     assert (retry.usage.prompt_tokens_details.cached_tokens, retry.choices[0].text) == (
-        1536,
+        1024,
         expected,
     )
+
+
+def test_a_short_request_passes_one_that_waits_for_memory(serve, roomy, monkeypatch):
+    monkeypatch.setattr(scheduler, "_PATIENCE", 0)
+    served = serve(roomy, memory=3_000_000)
+    gate, prompt = Turnstile(served.model), LONG[:4000]
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(served.complete, prompt)
+        assert gate.arrived.acquire(timeout=30)
+        second = pool.submit(served.complete, prompt[::-1] + prompt[:1000])
+        admitted(served, 2)
+        short = pool.submit(served.complete, "Hello", max_tokens=3)
+        admitted(served, 3)
+        gate.passes.release()
+        assert short.result().usage.completion_tokens == 3
+        assert (first.done(), served.metrics()["foveal_requests_running"]) == (False, 1)
+        gate.open()
+        assert second.result().usage.completion_tokens == 16
+
+
+def test_shutting_down_tells_the_clients(serve, roomy, monkeypatch):
+    monkeypatch.setattr(listen, "GRACE_SECONDS", 0)
+    served = serve(roomy)
+    gate = Turnstile(served.model)
+    with post(served, {"prompt": LONG}) as client:
+        assert gate.arrived.acquire(timeout=30)
+        served.server.should_exit = True
+        gate.passes.release(9)
+        assert client.recv(12) == b"HTTP/1.1 503"
+
+
+def test_without_the_store_a_long_reply_does_not_hide_its_prompt(serve):
+    served = serve(cache=False)
+    replies = [served.complete(LONG[:30], max_tokens=40) for _ in range(2)]
+    assert replies[1].usage.prompt_tokens_details.cached_tokens == 29
 
 
 def test_a_full_queue_and_a_large_body_are_refused_at_once(serve, roomy):
@@ -105,7 +148,7 @@ def test_a_full_queue_and_a_large_body_are_refused_at_once(serve, roomy):
             served.complete("a")
         assert caught.value.response.headers["retry-after"] == "1"
     admitted(served, 0)
-    gate.passes.release(99)
+    gate.open()
     assert served.complete("a").usage.completion_tokens == 16
 
 
@@ -153,7 +196,7 @@ def test_conversations_under_eviction_equal_their_solo_runs(serve, cache, monkey
     monkeypatch.setattr(completion, "_GRANT", 3)  # Replies outgrow their room, and must give way.
     served, peaks = serve(cache=cache, memory=700_000, **settings), []
     served.model.get_input_embeddings().register_forward_pre_hook(
-        lambda *_: peaks.append(served.pool.used)
+        lambda *_: peaks.append(sum(cache_bytes(r.cache) for r in served.pool._grants))
     )
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(lambda number: converse(served, number), range(16))) == expected

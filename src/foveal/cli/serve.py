@@ -1,5 +1,6 @@
 """`foveal serve`"""
 
+import signal
 from contextlib import closing
 from typing import Annotated
 
@@ -34,7 +35,7 @@ def serve(
     if api_key is not None and not (api_key and all("!" <= c <= "~" for c in api_key)):
         raise FovealError("the API key must be printable ASCII, with no spaces, and not empty")
     options.need_extra("serve", "fastapi", "prometheus_client", "uvicorn")
-    from foveal.server.listen import bind, server_for, url_of
+    from foveal.server.listen import Server, bind, url_of
 
     with bind(host, port, bool(api_key) or allow_unauthenticated) as listener:
         options.start_torch(threads)
@@ -44,9 +45,15 @@ def serve(
         from foveal.server.gate import Limits
 
         runtime = Runtime(model, weights, threshold, not no_cache)
-        with closing(Scheduler(runtime, memory)) as scheduler:
+        # The weights load on another thread, which Python could neither stop nor safely leave.
+        handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            scheduler = Scheduler(runtime, memory)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        with closing(scheduler):
             if (tokens := scheduler.pool.capacity) < 2:
                 raise FovealError(f"--cache-memory {cache_memory} is too small for any prompt")
             app = create_app(runtime, scheduler, Limits(api_key, body, max_queue))
             note(f"Serving {model} at {url_of(listener)}/v1 with up to {tokens} tokens a request")
-            server_for(app).run([listener])
+            Server(app, scheduler.stop).run([listener])

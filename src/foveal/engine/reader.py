@@ -17,6 +17,7 @@ from foveal.hf.rewind import Mark, crop_to, is_croppable
 from foveal.hf.state import decoder_of, enabled_state
 
 RECENT_MARKS = 3  # Kept besides the earliest. Each holds a copy of every sliding window.
+_FEW = 32  # Tokens that are quicker read than looked for.
 _TOKEN_BY_TOKEN = (
     "transformers continues this model's state one token at a time only, so reading is slow"
 )
@@ -39,6 +40,9 @@ class Reader:
         self.croppable = is_croppable(self.cache)
         self.ids: list[int] = []
         self.computed = 0  # The tokens that have passed through the model.
+        self.longest = self.last_read = (
+            0  # The most tokens it has held, and those of the last `read`.
+        )
         self._trail: Trail | None = None
         self._long = False  # Whether LongRoPE read them as a long text.
         self._marks: list[Mark] = []
@@ -52,13 +56,13 @@ class Reader:
         """
         long = self._long_from is not None and len(ids) >= self._long_from
         self._rewind(common_prefix(self.ids, ids) if long == self._long else 0)
-        self._long = long
+        self._long, self.last_read = long, len(ids)
         marks = () if self.croppable else (*marks, len(ids))
         self._restore(ids)
         self._keep(marks)
         yield len(self.ids)
         while len(self.ids) < len(ids):
-            if self._trail is not None and self._trail.saving:
+            if self._trail is not None and self._trail.saving and len(ids) - len(self.ids) > _FEW:
                 self._restore(ids)  # Another reader may have got further meanwhile.
             if span := next(chunks(self.model, len(ids), CHUNK, len(self.ids), marks), None):
                 size = span.stop - span.start if self._in_chunks or not self.ids else 1
@@ -87,7 +91,7 @@ class Reader:
     def _add(self, model: PreTrainedModel, ids: Sequence[int], **options: Any) -> Any:
         if self._positioned:
             options["position_ids"] = torch.arange(len(self.ids), len(self.ids) + len(ids))[None]
-        self._torn = True
+        self._torn, self.longest = True, max(self.longest, len(self.ids) + len(ids))
         output = model(input_ids=torch.tensor([ids]), cache=self.cache, use_cache=True, **options)
         self.ids += ids
         self.computed += len(ids)
@@ -120,6 +124,7 @@ class Reader:
         marks, self._marks, self.ids, self._torn = self._marks, [], [], True
         self._trail = self._store.restore(self.cache, ids, self._long)
         self.ids = list(ids[: length_of(self.cache)])
+        self.longest = max(self.longest, len(self.ids))
         self._marks = [mark for mark in marks if mark.length <= len(self.ids)]
         self._torn = False
 

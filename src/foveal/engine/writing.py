@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from foveal.engine.reader import Reader
 
 COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
+_LONGEST_CONTEXT = 9  # Tokens; a character takes at most four.
 
 
 def stop_tokens(model: Any) -> set[int]:
@@ -56,13 +57,14 @@ class Detokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # A token's text can depend on the one before, as a leading space does.
-        self._context = list(context)
+        tails = (list(context[-count:]) for count in range(1, _LONGEST_CONTEXT))
+        self._context = next((tail for tail in tails if _is_whole(self._decode(tail))), [])
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
         self._held.append(token)
         text = self._pending()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        if not _is_whole(text[-1:]):
             return ""
         self._context, self._held = self._held, []
         return text
@@ -72,10 +74,15 @@ class Detokenizer:
         return text
 
     def _pending(self) -> str:
-        before, after = (
-            self._tokenizer.decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for ids in (self._context, self._context + self._held)
-        )
-        return str(after)[len(before) :]
+        return self._decode(self._context + self._held)[len(self._decode(self._context)) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        options: dict[str, Any] = {
+            "skip_special_tokens": True,
+            "clean_up_tokenization_spaces": False,
+        }
+        return str(self._tokenizer.decode(ids, **options))
+
+
+def _is_whole(text: str) -> bool:
+    return bool(text) and "\N{REPLACEMENT CHARACTER}" not in text

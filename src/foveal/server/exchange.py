@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from foveal.engine.serving.completion import Completion, Delta, Request
-from foveal.engine.serving.scheduler import Scheduler, Ticket
+from foveal.engine.serving.scheduler import Scheduler, StoppedError, Ticket
 from foveal.server.errors import ApiError
 from foveal.server.metrics import Metrics
 from foveal.server.replies import Json, Reply, joined
@@ -63,7 +63,8 @@ class Exchange(Response):
         if self._failure:
             await self._failure.response()(scope, receive, send)
         else:
-            body = self._reply.whole(self._deltas, self._completion.usage)
+            # Thousands of log probabilities take seconds to lay out.
+            body = await asyncio.to_thread(self._reply.whole, self._deltas, self._completion.usage)
             await JSONResponse(body)(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -112,11 +113,13 @@ class Exchange(Response):
             self._wake()
 
     def _on_end(self, error: Exception | None) -> None:
-        if error is not None:
+        if isinstance(error, StoppedError):
+            self._failure = ApiError(503, "the server is shutting down")
+        elif error is not None:
             # Not its message, which might quote the prompt.
             place = "".join(traceback.format_tb(error.__traceback__))
             logging.getLogger("uvicorn.error").error("%s at\n%s", type(error).__name__, place)
-            self._failure = ApiError(500, f"the model failed with {error!r}")
+            self._failure = ApiError(500, f"the model failed with {type(error).__name__}")
         self._metrics.count(self._completion.usage)
         self._ended = True
         self._wake()

@@ -39,16 +39,16 @@ class Gate:
         try:
             if scope["path"] != "/health":
                 self._check(Headers(scope=scope), queues)
-        except ApiError as error:
-            await error.response()(scope, receive, watched)
-        else:
             self._admitted += queues
             try:
                 await self._app(scope, self._bounded(receive), watched)
             finally:
                 self._admitted -= queues
-        route = getattr(scope.get("route"), "path", "")  # Never the client's own text.
-        self._metrics.requests.labels(route, status).inc()
+        except ApiError as error:
+            await error.response()(scope, receive, watched)
+        finally:
+            route = getattr(scope.get("route"), "path", "")  # Never the client's own text.
+            self._metrics.requests.labels(route, status).inc()
 
     def _check(self, headers: Headers, queues: bool) -> None:
         if (key := self._limits.api_key) is not None:

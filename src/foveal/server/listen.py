@@ -1,14 +1,16 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from foveal.errors import FovealError
 
-_SHUTDOWN_SECONDS = 5  # For the requests under way.
+GRACE_SECONDS, _LAST_SECONDS = 3, 60
 
 
 def bind(host: str, port: int, beyond_loopback: bool) -> socket.socket:
@@ -33,13 +35,21 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def server_for(app: ASGIApp) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """On shutdown, requests get a few seconds, and then `stop` must end them."""
+
+    def __init__(self, app: ASGIApp, stop: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_LAST_SECONDS,
+        )
+        super().__init__(config)
+        self._stop = stop
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._stop)
+        await super().shutdown(sockets)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 from foveal.engine.batch.jobs import Job, Settings
 from foveal.engine.batch.results import Outcome
 from foveal.errors import FovealError
+
+_RETRIES = 5  # A document that kills every worker must not be tried for ever.
 
 
 class FovealWorker:
@@ -51,8 +54,11 @@ def answer_on_ray(
     try:
         cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         room = sum(int(count // threads) for count in cpus)
-        if workers is None and room == 0:
+        if room == 0 and (workers is None or address == "local"):
             raise FovealError(f"no node of the cluster has {threads} CPUs; lower --threads")
+        if workers is not None and workers > room:  # The cluster may grow.
+            message = f"Ray has room for {room} of the {workers} workers; the rest wait for CPUs"
+            warnings.warn(message, stacklevel=1)
         rows = [{"group": pickle.dumps(group)} for group in groups]
         pool = ray.data.ActorPoolStrategy(
             size=min(workers or room, len(groups)), max_tasks_in_flight_per_actor=1
@@ -62,6 +68,7 @@ def answer_on_ray(
             fn_constructor_args=(settings, cache, threads),
             compute=pool,
             num_cpus=threads,
+            max_task_retries=_RETRIES,
         )
         for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
             for outcomes in map(json.loads, batch["outcomes"]):

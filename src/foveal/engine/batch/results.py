@@ -87,8 +87,8 @@ class Results:
                     ) from None
                 if "answer" in outcome and not known:
                     raise FovealError(
-                        f"line {number} of {self._path} answers another job, or was made with "
-                        f"other settings; remove it, or choose another output"
+                        f"line {number} of {self._path} answers a job that has changed or gone, or "
+                        f"had other settings; delete that line, or choose another output"
                     )
                 if "answer" in outcome:
                     self.outcomes[key] = outcome

@@ -28,8 +28,9 @@ class Worker:
             inline = [] if reading.text is None else [Document("text", reading.text)]
             documents = read_documents([*reading.paths, *inline], self._encoding)
             self._session._turn_to(documents, reading.system)
-        except FovealError as error:
-            yield from ((job.key, {"error": str(error)}) for job in group)
+        except Exception as error:
+            failure = _failure(error)
+            yield from ((job.key, failure) for job in group)
         else:
             yield from ((job.key, self._outcome(job)) for job in group)
 
@@ -40,11 +41,16 @@ class Worker:
             answer = self._session.ask(
                 job.question, max_new_tokens=job.max_new_tokens, temperature=job.temperature
             )
-        except FovealError as error:
-            return {"error": str(error)}
+        except Exception as error:
+            return _failure(error)
         return {
             "answer": answer.text,
             "finish_reason": answer.finish_reason,
             "prompt_tokens": answer.prompt_tokens,
             "new_tokens": answer.new_tokens,
         }
+
+
+def _failure(error: Exception) -> Outcome:
+    """Whatever went wrong, the other jobs go on; a resumed run would only stop here again."""
+    return {"error": str(error) if isinstance(error, FovealError) else repr(error)}

@@ -7,13 +7,13 @@ from typing import Literal
 from transformers import PreTrainedTokenizerBase
 
 from foveal.engine.reader import Reader
+from foveal.engine.reading import CHUNK
 from foveal.engine.serving.pool import Pool
 from foveal.engine.serving.sampling import Logits, Sampler, Sampling, log_probabilities
 from foveal.engine.serving.stops import StopFilter
 from foveal.engine.writing import Detokenizer
 
 _GRANT = 256  # Tokens of room at a time. Reserving the whole window would let few requests in.
-_CONTEXT = 4  # Tokens that are enough to hold the character before a text.
 
 # Yields whether it is waiting for memory.
 Work = Generator[bool, None, None]
@@ -56,7 +56,7 @@ class Completion:
     def __init__(self, request: Request, emit: Callable[[Delta], None]) -> None:
         self.request, self.usage, self._emit = request, Usage(), emit
         self._reader: Reader | None = None
-        self._room = 0
+        self.room = len(request.prompts[0]) + _GRANT  # The tokens that it holds or waits for.
 
     def run(self, pool: Pool, vocabulary: Vocabulary) -> Work:
         try:
@@ -74,18 +74,18 @@ class Completion:
 
     def _hold(self, pool: Pool, ids: Sequence[int], end: int) -> Generator[bool, None, int]:
         """Gets a reader with all but the last of `ids`, and some room. Returns the tokens read."""
-        self._room = min(len(ids) + _GRANT, end)
+        self.room = min(len(ids) + _GRANT, end)
         if self._reader is not None:
-            if not pool.grow(self._reader, self._room):
+            if not pool.grow(self._reader, self.room):
                 self._leave(pool)  # Waiting with a cache in hand could deadlock.
             elif self._reader.ids == ids[:-1]:
                 return 0
         while self._reader is None:
-            self._reader = pool.take(ids, self._room)
+            self._reader = pool.take(ids, self.room)
             if self._reader is None:
                 yield True
         reader, before = self._reader, self._reader.computed
-        for _ in reader.read(ids[:-1]):
+        for _ in reader.read(ids[:-1], [(len(ids) - 1) // CHUNK * CHUNK]):
             yield False
         return len(reader.ids) if reader.turns_long else reader.computed - before
 
@@ -109,7 +109,7 @@ class Completion:
             self.usage.prompt_tokens += len(ids)
             self.usage.cached_tokens += len(ids) - 1 - computed
         sampler, (tokenizer, stops) = Sampler(request.sampling, choice), vocabulary
-        detokenizer = Detokenizer(tokenizer, ids[-_CONTEXT:] if request.continues else ())
+        detokenizer = Detokenizer(tokenizer, ids if request.continues else ())
         text = _Text(number * request.choices + choice, detokenizer, request)
         while True:
             logits = self._step(ids[-1])
@@ -121,7 +121,7 @@ class Completion:
             if delta.finish_reason:
                 return
             yield False
-            if len(ids) > self._room:
+            if len(ids) > self.room:
                 yield from self._hold(pool, ids, end)
 
 

@@ -17,10 +17,10 @@ class Pool:
         self._runtime, self.limit = runtime, limit
         sample = Reader(runtime.model)
         sample.step(0)
-        self._footprint = Footprint(sample.cache, RECENT_MARKS + 2, ROOM_TO_ANSWER)
+        self.footprint = Footprint(sample.cache, RECENT_MARKS + 2, ROOM_TO_ANSWER)
         longest = runtime.checkpoint.window or 1 << 40
-        self.capacity = bisect_right(range(1, longest + 1), limit, key=self._footprint)  # Tokens.
-        # The most tokens that each was granted: a cropped cache keeps its pages.
+        self.capacity = bisect_right(range(1, longest + 1), limit, key=self.footprint)  # Tokens.
+        # In tokens, and never below the most that each has held: a cropped cache keeps its pages.
         self._grants: dict[Reader, int] = {}
         self._idle: list[Reader] = []  # The least recently used first.
         self.used = 0
@@ -30,7 +30,7 @@ class Pool:
         """A reader for a prompt, with room for `tokens`, or None while busy ones hold it all."""
         shared = {reader: common_prefix(reader.ids, ids) for reader in reversed(self._idle)}
         # Taking another conversation's cache for a few shared tokens would cost it the rest.
-        kin = [reader for reader, count in shared.items() if 2 * count >= len(reader.ids)]
+        kin = [r for r, count in shared.items() if 2 * count >= min(r.last_read, len(r.ids))]
         reader = max(kin, key=shared.__getitem__, default=None)
         if not self._make_room(reader, tokens):
             return None
@@ -47,15 +47,16 @@ class Pool:
         return room
 
     def give_back(self, reader: Reader) -> None:
+        self._set_grant(reader, reader.longest)
         self._idle.append(reader)
         if len(self._idle) > _MOST_IDLE:
             self._evict(self._idle[0])
 
     def _cost(self, reader: Reader | None) -> int:
-        return self._footprint(self._grants[reader]) if reader in self._grants else 0
+        return self.footprint(self._grants[reader]) if reader in self._grants else 0
 
     def _make_room(self, reader: Reader | None, tokens: int) -> bool:
-        extra = max(self._footprint(tokens) - self._cost(reader), 0)
+        extra = max(self.footprint(tokens) - self._cost(reader), 0)
         spare = [other for other in self._idle if other is not reader]
         if self.used + extra - sum(map(self._cost, spare)) > self.limit:
             return False
@@ -64,9 +65,11 @@ class Pool:
         return True
 
     def _grant(self, reader: Reader, tokens: int) -> None:
-        before = self._cost(reader)
-        self._grants[reader] = max(tokens, self._grants.get(reader, 0))
-        self.used += self._cost(reader) - before
+        self._set_grant(reader, max(tokens, self._grants.get(reader, 0)))
+
+    def _set_grant(self, reader: Reader, tokens: int) -> None:
+        self.used += self.footprint(tokens) - self._cost(reader)
+        self._grants[reader] = tokens
 
     def _evict(self, reader: Reader) -> None:
         self._idle.remove(reader)

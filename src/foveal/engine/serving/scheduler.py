@@ -1,19 +1,24 @@
 """The thread that runs the model, and shares its time evenly between requests."""
 
 import copy
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foveal.engine.runtime import Runtime
 from foveal.engine.serving.completion import Completion, Work
 from foveal.engine.serving.pool import Pool
 from foveal.engine.writing import stop_tokens
 
-_PATIENCE = 1.0  # Seconds for which later requests may take memory that an earlier one lacks.
+_PATIENCE = 1.0  # Seconds of waiting, after which later requests must leave room for one.
+
+
+class StoppedError(Exception):
+    """The scheduler closed before the request was done."""
 
 
 @dataclass(eq=False)
@@ -28,7 +33,8 @@ class _Task:
     ticket: Ticket
     work: Work
     seconds: float = 0.0  # Of the model's time.
-    waiting_since: float | None = None
+    waiting_since: float | None = field(default_factory=time.monotonic)
+    overtook: bool = False
 
 
 class Scheduler:
@@ -42,6 +48,7 @@ class Scheduler:
         self._running: list[_Task] = []
         self._waiting: list[_Task] = []  # For memory, in order of arrival.
         self._changed = False  # Whether any that wait may now fit.
+        self._clock = 0.0  # The `seconds` at which the last turn began, and newcomers start.
         ready: Future[Pool] = Future()
         # The model also loads there: OpenMP stops spinning once two threads have had teams.
         self._thread = threading.Thread(
@@ -60,8 +67,12 @@ class Scheduler:
     def submit(self, ticket: Ticket) -> None:
         self._arrivals.put(ticket)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Ends every request after the present turn."""
         self._arrivals.put(None)
+
+    def close(self) -> None:
+        self.stop()
         self._thread.join()
 
     def _serve(self, runtime: Runtime, memory: int, ready: "Future[Pool]") -> None:
@@ -76,6 +87,8 @@ class Scheduler:
         while True:
             while not (self._running or self._waiting) or not self._arrivals.empty():
                 if (ticket := self._arrivals.get()) is None:
+                    for task in (*self._running, *self._waiting):
+                        self._end(task, StoppedError())
                     return
                 self._waiting.append(_Task(ticket, ticket.completion.run(pool, vocabulary)))
                 self._changed = True
@@ -87,15 +100,25 @@ class Scheduler:
         if self._changed or not self._running:
             self._admit()
         if self._running:
-            self._advance(min(self._running, key=lambda task: task.seconds))
+            task = min(self._running, key=lambda task: task.seconds)
+            self._clock = max(self._clock, task.seconds)
+            self._advance(task)
 
     def _admit(self) -> None:
-        self._changed, now = False, time.monotonic()
+        self._changed, now, spare = False, time.monotonic(), math.inf
         for task in list(self._waiting):
-            task.seconds = min((other.seconds for other in self._running), default=0.0)
+            if self._need(task) > spare:
+                continue
+            task.seconds, task.overtook = self._clock, spare < math.inf
             self._advance(task)
-            if task.waiting_since is not None and now - task.waiting_since > _PATIENCE:
-                break
+            if task.waiting_since is None:
+                spare -= self._need(task)
+            elif spare == math.inf and now - task.waiting_since > _PATIENCE:
+                overtakers = (other for other in self._running if other.overtook)
+                spare = self.pool.limit - sum(map(self._need, (task, *overtakers)))
+
+    def _need(self, task: _Task) -> int:
+        return self.pool.footprint(min(task.ticket.completion.room, self.pool.capacity))
 
     def _advance(self, task: _Task) -> None:
         start = time.monotonic()

@@ -102,7 +102,11 @@ class PrefixStore:
 
     def _plan(self, trail: Trail, ids: Sequence[int], croppable: bool) -> list[_Step]:
         """The segments that reach furthest. Only a croppable cache can use a part of one."""
-        known = [s for s in self._folder.segments() if s.model == trail.key]
+        known = [
+            s
+            for s in self._folder.segments()
+            if s.model == trail.key and s.start < len(ids) and s.first == ids[s.start]
+        ]
         digests = _digests(ids, (end for s in known for end in (s.start, s.stop)))
         usable = [s for s in known if digests.get(s.start) == s.parent and s not in trail.unusable]
         routes: dict[int, list[_Step]] = {0: []}
@@ -157,7 +161,7 @@ class PrefixStore:
     def _write(self, trail: Trail, cache: Cache, ids: Sequence[int], stop: int) -> None:
         start = trail.reach
         digests = _digests(ids, (start, stop))
-        segment = Segment(trail.key, start, stop, digests[start], digests[stop])
+        segment = Segment(trail.key, start, stop, ids[start], digests[start], digests[stop])
         tensors = {"token_ids": torch.tensor([ids[start:stop]]), **extract(cache, start, stop)}
         fields = {
             "name": segment.name,
