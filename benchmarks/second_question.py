@@ -15,15 +15,20 @@ import foveal
 from foveal.engine.bench import machine
 from foveal.engine.checkpoint import Checkpoint
 from foveal.engine.sample import reference_text
+from foveal.ops.memory import allocate
 
 QUESTIONS = ["What does the assert statement do?", "How are names bound?", "What is a generator?"]
 
 
-def first_token(model: str, file: Path, cache: Path | bool, question: str, threads: int) -> tuple:
+def first_token(
+    model: str, file: Path, cache: Path | bool, question: str, threads: int, backed: int
+) -> tuple:
     """Counts all but loading the model: tokenising, hashing the weights, the store, and reading."""
     torch.set_num_threads(threads)
     session = foveal.Session(model, file, cache=cache)
     assert session._reader  # Loads the weights.
+    # Some virtual machines give free memory back to their host, and are slow to get it again.
+    allocate((backed,), torch.uint8).fill_(1)
     start = time.perf_counter()
     answer = session.ask(question, max_new_tokens=1)
     return time.perf_counter() - start, answer.prompt_tokens, answer.cached_tokens
@@ -51,16 +56,19 @@ def main() -> None:
         file, store = Path(name, "reference.txt"), Path(name, "store")
         file.write_text(text)
 
-        def ask(question: str, cache: Path | bool = store) -> tuple:
+        def ask(question: str, cache: Path | bool = store, backed: int = 0) -> tuple:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                return pool.apply(first_token, (args.model, file, cache, question, args.threads))
+                return pool.apply(
+                    first_token, (args.model, file, cache, question, args.threads, backed)
+                )
 
         runs = {"first question, no store": [ask("Why?", False)], "first question": [ask("Why?")]}
         runs["later question"] = [ask(question) for question in QUESTIONS]
+        size = sum(path.stat().st_size for path in store.rglob("*.safetensors"))
+        runs["later, memory just freed"] = [ask(f"So: {q}", backed=2 * size) for q in QUESTIONS]
         if hasattr(os, "posix_fadvise"):
             drop_from_memory(store)
             runs["later question, from the disk"] = [ask("Which exceptions are named?")]
-        size = sum(path.stat().st_size for path in store.rglob("*.safetensors"))
 
     print(f"{args.model}; {machine()}; {size / 1e6:.0f} MB stored")
     for label, results in runs.items():

@@ -12,20 +12,21 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import openai
-import torch
-from common import SMOL
+from common import SMOL, seconds
 
 from foveal.engine.bench import machine
 from foveal.engine.runtime import Runtime
 from foveal.engine.sample import reference_text
 
-TOKENS = 128
+TOKENS = 64
 
 
 @contextmanager
@@ -52,35 +53,43 @@ def metric(client: openai.OpenAI, name: str) -> float:
 
 
 def overhead(model: str, context: int, rounds: int) -> None:
-    """Against a bare greedy loop on the same engine. A request's fixed costs are counted in."""
+    """Against a bare greedy loop on the same engine: a long reply's time less a 1-token one's."""
     runtime = Runtime(model, "int8", 0.01, False)
     ids = runtime.tokenizer.encode(reference_text()[: 8 * context], verbose=False)[:context]
     reader, stop = runtime.new_reader(), runtime.tokenizer.eos_token_id
-    options = {"model": model, "prompt": ids, "max_tokens": TOKENS, "temperature": 0}
+    options = {"model": model, "prompt": runtime.tokenizer.decode(ids), "temperature": 0}
     options["logit_bias"] = {str(stop): -100}
 
-    def bare() -> None:
+    def bare(max_tokens: int) -> None:
         list(reader.read(ids[:-1]))
         token = ids[-1]
-        for _ in range(TOKENS):
+        for _ in range(max_tokens):
             token = int(reader.step(token).numpy().argmax())
 
+    def timed(work: Callable[..., object], count: int) -> float:
+        time.sleep(0.05)  # For the other process's threads to stop spinning.
+        return seconds(lambda: work(max_tokens=count))
+
     with server(model) as client:
+        whole = partial(client.completions.create, **options)
         rivals = {
             "bare": bare,
-            "whole": lambda: client.completions.create(**options),
-            "streamed": lambda: list(client.completions.create(**options, stream=True)),
+            "whole": whole,
+            "streamed": lambda **o: list(whole(stream=True, **o)),
         }
-        times = {name: [] for name in rivals}
-        for _ in range(rounds + 1):
-            for name, work in rivals.items():
-                time.sleep(0.05)  # For the other process's threads to stop spinning.
-                start = time.perf_counter()
-                work()
-                times[name].append((time.perf_counter() - start) / TOKENS)
-    for name, own in times.items():
-        ratio = statistics.median(a / b for a, b in zip(own[1:], times["bare"][1:], strict=True))
-        print(f"{name:9} {statistics.median(own[1:]) * 1e3:6.2f} ms a token, {ratio - 1:+.1%}")
+        runs = [
+            {name: (timed(work, 1), timed(work, TOKENS + 1)) for name, work in rivals.items()}
+            for _ in range(rounds + 1)
+        ][1:]
+    each = [{name: (long - one) / TOKENS for name, (one, long) in run.items()} for run in runs]
+    for name in rivals:
+        first = statistics.median(run[name][0] for run in runs)
+        token = statistics.median(run[name] for run in each)
+        low, middle, high = statistics.quantiles(run[name] / run["bare"] - 1 for run in each)
+        print(
+            f"{name:9} first token {first * 1e3:5.1f} ms, then {token * 1e3:5.2f} ms each: "
+            f"{middle:+.1%} (quartiles {low:+.1%} and {high:+.1%})"
+        )
 
 
 def converse(client: openai.OpenAI, model: str, number: int, turns: int) -> list[str]:
@@ -113,11 +122,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--context", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--cache-memory", default="300MB")
     parser.add_argument("--only", choices=["overhead", "load"])
     args = parser.parse_args()
-    torch.set_grad_enabled(False)
+    warnings.filterwarnings("ignore", "deprecated")  # The client, of /v1/completions.
     print(f"{args.model}; {machine()}")
     if args.only != "load":
         overhead(args.model, args.context, args.rounds)

@@ -17,7 +17,10 @@ from transformers.cache_utils import (
 
 from foveal.errors import FovealError
 from foveal.hf.layers import IndexLayer, length_of
+from foveal.ops.index import KVIndex
+from foveal.ops.memory import populate
 from foveal.ops.spans import append_span, export_span
+from foveal.ops.storage import BLOCK, blocks_for
 
 # By exact type: a subclass may hold more than we know to save.
 _STORABLE = (
@@ -68,30 +71,45 @@ def _parts(layer: Any, start: int, stop: int) -> dict[str, Tensor]:
 
 
 def extend(
-    cache: DynamicCache,
-    decoder: PreTrainedModel,
-    tensors: Mapping[str, Tensor],
-    stop: int,
-    room: int = 0,
+    cache: DynamicCache, decoder: PreTrainedModel, tensors: Mapping[str, Tensor], stop: int
 ) -> None:
-    """Adds what `extract` gave from the cache's present length on. `room` is the length to come."""
-    start = length_of(cache)
+    """Adds what `extract` gave from the cache's present length on."""
+    start, device, dtype = length_of(cache), decoder.device, decoder.dtype
     names: dict[str, list[str]] = {}
     for name in tensors:
         if name.startswith("layers."):
             _, number, part = name.split(".", 2)
             names.setdefault(number, []).append(part)
     for n, layer in enumerate(cache.layers):
-        own = names.pop(str(n), [])
-        parts = {part: tensors[f"layers.{n}.{part}"].to(decoder.device) for part in own}
+        parts = {part: tensors[f"layers.{n}.{part}"].to(device) for part in names.pop(str(n), [])}
         if isinstance(layer, IndexLayer) and stop > start:
-            _extend_index(layer, parts, decoder.dtype, max(room, stop))
+            _extend_index(layer, parts, dtype)
         elif isinstance(layer, DynamicLayer) and "keys" in parts:
-            _extend_rows(layer, parts, decoder.dtype, stop)
+            _extend_rows(layer, parts, dtype, stop)
         if isinstance(layer, LinearAttentionLayer) and stop > start:
             _set_states(layer, parts)
     if names or length_of(cache) != stop or not is_level(cache):
         raise ValueError(f"the layers do not hold {stop} tokens")
+
+
+def make_room(
+    cache: DynamicCache,
+    decoder: PreTrainedModel,
+    first: Mapping[str, Tensor],
+    length: int,
+    spare: int,
+) -> None:
+    """Readies a cache to be extended to `length`, `first` by these tensors, and to grow further."""
+    regions, dtype = [], decoder.dtype
+    for n, layer in enumerate(cache.layers):
+        if isinstance(layer, IndexLayer):
+            index = layer.index
+            if index is None:
+                index = _start_index(layer, first[f"layers.{n}.keys"], dtype)
+            index._reserve(length + spare)
+            coming = slice(len(index) // BLOCK, blocks_for(length))
+            regions += [index._storage.rows[coming], index._storage.codes[coming]]
+    populate(regions)
 
 
 def is_level(cache: DynamicCache) -> bool:
@@ -100,19 +118,20 @@ def is_level(cache: DynamicCache) -> bool:
     return len({layer.get_seq_length() for layer in layers}) <= 1
 
 
-def _extend_index(
-    layer: IndexLayer, parts: dict[str, Tensor], dtype: torch.dtype, room: int
-) -> None:
-    keys, values = parts["keys"], parts["values"]
-    if layer.index is None:
-        empty = keys[:, :, :0].to(dtype)
-        layer.lazy_initialization(empty, empty)
+def _start_index(layer: IndexLayer, keys: Tensor, dtype: torch.dtype) -> KVIndex:
+    empty = keys[:, :, :0].to(dtype)
+    layer.lazy_initialization(empty, empty)
     assert layer.index is not None
-    layer.index._reserve(room)
+    return layer.index
+
+
+def _extend_index(layer: IndexLayer, parts: dict[str, Tensor], dtype: torch.dtype) -> None:
+    keys, values = parts["keys"], parts["values"]
+    index = _start_index(layer, keys, dtype) if layer.index is None else layer.index
     if "codes" in parts:
-        append_span(layer.index, keys, values, parts["codes"])
+        append_span(index, keys, values, parts["codes"])
     else:  # The index did not serve this layer where it was saved.
-        layer.index.append(keys, values)
+        index.append(keys, values)
 
 
 def _extend_rows(layer: Any, parts: dict[str, Tensor], dtype: torch.dtype, stop: int) -> None:

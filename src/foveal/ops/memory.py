@@ -4,12 +4,17 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_POPULATE_WRITE = 23  # Kernels before 5.14 refuse it, which does no harm.
 _SMALL = 128 << 10  # Larger buffers are mapped, since malloc would keep them once outgrown.
 
 
@@ -32,6 +37,25 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return raw[start : start + size].view(dtype).view(shape)
 
 
+def populate(tensors: Sequence[Tensor]) -> None:
+    """Asks for contiguous tensors' pages on all threads at once. Their contents stay as they are.
+
+    In a virtual machine that returns free memory to its host, getting it back is slower than
+    filling it, and a run of small copies would wait for one page at a time.
+    """
+    if sys.platform == "linux" and sum(tensor.nbytes for tensor in tensors) > 8 * _HUGE_PAGE:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pool.map(partial(_advise, _POPULATE_WRITE), tensors)
+
+
+def _advise(advice: int, tensor: Tensor) -> None:
+    """On the pages that lie wholly in the tensor."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
 def resident(written: int, size: int) -> int:
     """The most memory that `allocate`'s `size` bytes take once the first `written` are used."""
     return written if size < _HUGE_PAGE else -(-written // _HUGE_PAGE) * _HUGE_PAGE
@@ -48,8 +72,6 @@ class MappedFiles:
 
     def release(self, tensor: Tensor) -> None:
         """Drops a read-only tensor's pages if a file backs them; reading brings them back."""
-        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-        size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0 and any(low <= start and start + size <= high for low, high in self._spans):
-            advise = ctypes.CDLL(None).madvise
-            advise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        if any(low <= start and end <= high for low, high in self._spans):
+            _advise(mmap.MADV_DONTNEED, tensor)

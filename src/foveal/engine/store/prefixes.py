@@ -2,12 +2,13 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from foveal.engine.reading import CHUNK, common_prefix
@@ -18,7 +19,7 @@ from foveal.hf.cache import Cache
 from foveal.hf.identity import Identity, digest, fingerprint, identify
 from foveal.hf.layers import length_of
 from foveal.hf.rewind import crop_to, is_croppable
-from foveal.hf.segments import check_storable, extend, extract
+from foveal.hf.segments import check_storable, extend, extract, make_room
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops import tensorfile
 
@@ -73,7 +74,7 @@ class PrefixStore:
             self._folder.create()
             self._folder.sweep()
             trail.route = self._plan(trail, ids, is_croppable(cache))
-            while not self._load(trail, cache, len(ids)):
+            while not self._load(trail, cache):
                 trail.route = self._plan(trail, ids, is_croppable(cache))
         except (OSError, FovealError) as error:
             self._stop_saving(trail, error)
@@ -133,7 +134,7 @@ class PrefixStore:
             self._discard(trail, segment, error)
             return 0
 
-    def _load(self, trail: Trail, cache: Cache, total: int) -> bool:
+    def _load(self, trail: Trail, cache: Cache) -> bool:
         """False if a segment failed. The cache still holds a beginning of the prompt."""
         steps = [step for step in trail.route if step.reach > length_of(cache)]
         if steps and not is_croppable(cache) and steps[0].segment.start != length_of(cache):
@@ -145,18 +146,27 @@ class PrefixStore:
                 with tensorfile.read(self._folder.file(segment), PREFIX) as file:
                     if file.fields["name"] != segment.name:
                         raise tensorfile.DamagedFileError(file.path, "it was renamed")
-                    tensors = dict(file)  # All are verified before the cache is touched.
-                    try:
-                        crop_to(cache, segment.start)
-                        extend(cache, self._decoder, tensors, segment.stop, total + ROOM_TO_ANSWER)
-                        crop_to(cache, step.reach)
-                    except BaseException:
-                        cache.reset()
-                        raise
+                    if step is steps[0]:
+                        make_room(cache, self._decoder, file, trail.reach, ROOM_TO_ANSWER)
+                    self._take(cache, file, step)
             except FovealError as error:
                 self._discard(trail, segment, error)
                 return False
         return True
+
+    def _take(self, cache: Cache, file: Mapping[str, Tensor], step: _Step) -> None:
+        # Reading a layer at a time reuses its buffers, but only cropping can undo half a segment.
+        tensors = file if is_croppable(cache) else dict(file)
+        crop_to(cache, step.segment.start)
+        try:
+            extend(cache, self._decoder, tensors, step.segment.stop)
+        except BaseException:
+            if is_croppable(cache):
+                crop_to(cache, step.segment.start)
+            else:
+                cache.reset()
+            raise
+        crop_to(cache, step.reach)
 
     def _write(self, trail: Trail, cache: Cache, ids: Sequence[int], stop: int) -> None:
         start = trail.reach
