@@ -93,7 +93,8 @@ def overhead(model: str, context: int, rounds: int) -> None:
 
 
 def converse(client: openai.OpenAI, model: str, number: int, turns: int) -> list[str]:
-    messages = [{"role": "system", "content": reference_text()[:4000]}]
+    document = f"Document {number % 5}\n\n{reference_text()[:4000]}"  # More than the memory holds.
+    messages = [{"role": "system", "content": document}]
     for turn in range(turns):
         messages.append({"role": "user", "content": f"I am caller {number}. Tell me fact {turn}."})
         reply = client.chat.completions.create(

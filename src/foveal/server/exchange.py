@@ -21,7 +21,7 @@ from foveal.server.schemas import Body
 
 KEEP_ALIVE_SECONDS = 2.0
 # Waking for every token would take a core from the model, whose threads then wait for each other.
-_GATHER_SECONDS = 0.05
+_GATHER_SECONDS = 0.1
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
