@@ -13,7 +13,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 if(FOVEAL_SANITIZE)
-  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=address)
 endif()
 

@@ -5,6 +5,8 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev]'
+# Most tests keep one core busy, so two run at once, with idle threads asleep instead of spinning.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install test test-slow demo lint format sanitize clean
 
@@ -20,11 +22,11 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
 	touch $@
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # A Ray cluster, and the server under load.
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 demo: install
 	$(BIN)/python examples/python_reference.py | $(BIN)/foveal ask - --model $(DEMO_MODEL) \
