@@ -40,9 +40,8 @@ class Reader:
         self.croppable = is_croppable(self.cache)
         self.ids: list[int] = []
         self.computed = 0  # The tokens that have passed through the model.
-        self.longest = self.last_read = (
-            0  # The most tokens it has held, and those of the last `read`.
-        )
+        self.longest = 0  # The most tokens that the cache has held.
+        self.last_read = 0  # The length of the last text given to `read`.
         self._trail: Trail | None = None
         self._long = False  # Whether LongRoPE read them as a long text.
         self._marks: list[Mark] = []

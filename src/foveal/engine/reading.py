@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 from foveal.hf.state import decoder_of
 
 CHUNK = 512
+# For `generate`, whatever the checkpoint's own generation settings say.
+ONE_SEQUENCE = {"cache_implementation": None, "num_beams": 1, "num_return_sequences": 1}
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -37,9 +39,10 @@ def chunks(
     """
     # LongRoPE picks its frequencies by a call's last position, so the first must show a long text.
     long = long_from(model)
-    least = max(start + 1, long if long and length >= long else 0)
-    stops = {*range(size, length, size), *marks, least if least == long else length, length}
-    for stop in sorted(stop for stop in stops if least <= stop <= length):
+    stops = {*range(size, length, size), *marks, length}
+    if long and start < long <= length:
+        stops = {long, *(stop for stop in stops if stop > long)}
+    for stop in sorted(stop for stop in stops if start < stop <= length):
         yield slice(start, stop)
         start = stop
 
@@ -69,11 +72,8 @@ def continue_from(
             prompt,
             attention_mask=torch.ones_like(prompt),
             cache=cache,
-            # Whatever the checkpoint's own generation settings say:
-            cache_implementation=None,
             use_cache=True,
-            num_beams=1,
-            num_return_sequences=1,
+            **ONE_SEQUENCE,
             return_dict_in_generate=False,
             **options,
         )

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from foveal.engine.reader import Reader
+from foveal.engine.reading import ONE_SEQUENCE
 
 COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
 _LONGEST_CONTEXT = 9  # Tokens; a character takes at most four.
@@ -31,12 +32,9 @@ def write(reader: Reader, prompt: Sequence[int], most: int, temperature: float) 
         max_new_tokens=most,
         do_sample=sample,
         **({"temperature": temperature} if sample else {}),
-        # Whatever the checkpoint's own generation settings say:
-        cache_implementation=None,
         use_cache=False,
-        num_beams=1,
-        num_return_sequences=1,
         stop_strings=None,
+        **ONE_SEQUENCE,
     )
     token = prompt[-1]
     for _ in range(most):
