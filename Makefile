@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find native tests/native -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev]'
 # Most tests keep one core busy, so two run at once, with idle threads asleep instead of spinning.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install test test-slow demo lint format sanitize clean
+.PHONY: install test test-slow demo lint format sanitize cross clean
 
 install: $(VENV)/.installed
 
@@ -52,6 +52,11 @@ sanitize: install
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site \
 		tests/ops tests/hf/test_fused.py
+
+# The kernels from other compilers, and for Arm in an emulator. Needs Linux on x86-64, and Debian's
+# g++-aarch64-linux-gnu, clang and qemu-user or their like.
+cross: install
+	VENV=$(VENV) .ci/cross
 
 clean:
 	rm -rf $(VENV) build dist

@@ -3,48 +3,26 @@
 #include <atomic>
 #include <stdexcept>
 
-#ifdef FOVEAL_HAS_AVX2
-#include <cpuid.h>
-#endif
+#include "self_test.h"
+#include "targets.h"
 
 namespace foveal {
-
-namespace portable {
-extern const Encoders kEncoders;
-extern const Products kProducts;
-}  // namespace portable
-
-namespace avx2 {
-extern const Encoders kEncoders;
-extern const Products kProducts;
-}  // namespace avx2
-
-namespace avx512 {
-extern const Products kProducts;
-}
-
 namespace {
 
-std::vector<Kernels> supported() {
-  std::vector<Kernels> found;
-#ifdef FOVEAL_HAS_AVX2
-  __builtin_cpu_init();
-  unsigned eax, ebx, ecx, edx;  // Older compilers have no name for F16C.
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
-      found.push_back({avx2::kEncoders, avx512::kProducts, "avx512"});
-    }
-    found.push_back({avx2::kEncoders, avx2::kProducts, "avx2"});
-  }
-#endif
-  found.push_back({portable::kEncoders, portable::kProducts, "portable"});
-  return found;
-}
+const std::vector<Kernels> kSupported = supported_kernels();
+const Kernels& kPortable = kSupported.back();
+std::atomic<const Kernels*> active{&kPortable};
 
-const std::vector<Kernels> kSupported = supported();
-std::atomic<const Kernels*> active{&kSupported.front()};
+// Returns what is wrong with the candidate, or else uses it and returns nothing.
+std::string try_to_use(const Kernels& candidate) {
+  const char* entry = &candidate == &kPortable ? nullptr : first_fault(candidate, kPortable);
+  if (entry) {
+    return std::string("the ") + candidate.name + " kernel failed its self-test on this CPU (`" +
+           entry + "` disagrees with the portable kernel)";
+  }
+  active = &candidate;
+  return {};
+}
 
 }  // namespace
 
@@ -55,16 +33,25 @@ std::vector<std::string> available_kernels() {
 }
 
 void use_kernels(const std::string& name) {
-  std::string names;
+  std::string fault = "no kernel named '" + name + "' runs on this CPU", others;
   for (const Kernels& candidate : kSupported) {
-    if (name == candidate.name) {
-      active = &candidate;
+    if (name != candidate.name) {
+      others += (others.empty() ? "" : ", ") + std::string(candidate.name);
+    } else if ((fault = try_to_use(candidate)).empty()) {
       return;
     }
-    names += (names.empty() ? "" : ", ") + std::string(candidate.name);
   }
-  throw std::invalid_argument("no kernel named '" + name + "' runs on this CPU; choose from " +
-                              names);
+  throw std::invalid_argument(fault + "; choose from " + others);
+}
+
+std::vector<std::string> use_best_kernels() {
+  std::vector<std::string> faults;
+  for (const Kernels& candidate : kSupported) {
+    const std::string fault = try_to_use(candidate);
+    if (fault.empty()) break;
+    faults.push_back(fault);
+  }
+  return faults;
 }
 
 const Kernels& kernels() { return *active; }

@@ -69,7 +69,8 @@ static inline int64_t scratch_floats(int rows, int width) {
   return 2 * kBlock * width + (2 * width + 2 * kBlock + kMaxLanes) * padded;
 }
 
-// What writes the layouts of layout.h and weights.h. Every instruction set writes the same bytes.
+// What writes the layouts of layout.h and weights.h. Of finite numbers, every instruction set
+// writes the same bytes.
 struct Encoders {
   // Stores one token's key and value. Returns false if a finite number overflowed.
   bool (*store)(const Index&, int64_t head, int64_t token, const float* key, const float* value);
@@ -79,7 +80,8 @@ struct Encoders {
   // Quantises at most kStrip contiguous rows of weights.
   void (*pack_strip)(const void* rows, Storage, int outputs, int inputs, std::byte* strip);
   // Puts `count` channels in the form that the matrix multiplies, padded to whole groups.
-  void (*prepare_input)(const Matrix&, const float* input, int count, std::byte* prepared);
+  void (*prepare_input)(const Matrix&, const float* input, int count, InputOrder,
+                        std::byte* prepared);
 };
 
 // What computes with those layouts.
@@ -100,6 +102,8 @@ struct Products {
   void (*multiply)(const Matrix&, int strip, const std::byte* const* inputs, int count, float* out);
   // values *= silu(gate), for a multiple of kMaxLanes.
   void (*apply_gate)(const float* gate, float* values, int count);
+
+  InputOrder input_order;  // That `multiply` reads.
 };
 
 struct Kernels : Encoders, Products {

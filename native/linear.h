@@ -32,8 +32,9 @@ class Inputs {
 
   // Sets `count` channels of vector i, from the start of a group on.
   void set(int64_t i, const float* channels, int count, int group = 0) const {
-    kernels().prepare_input(matrix_, channels, count,
-                            rows_[i] + group * input_group_bytes(matrix_));
+    const Kernels& kernel = kernels();
+    kernel.prepare_input(matrix_, channels, count, kernel.input_order,
+                         rows_[i] + group * input_group_bytes(matrix_));
   }
 
   // Sets all vectors from [size()][inputs].

@@ -7,6 +7,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdlib>
+#include <stdexcept>
+
 #include "decoder.h"
 #include "dispatch.h"
 #include "ops.h"
@@ -32,6 +35,21 @@ Tensor tensor(const View& view) {
 }
 
 constexpr nb::call_guard<nb::gil_scoped_release> without_gil;
+
+// Here and not in foveal.ops, so that `foveal --version` can call it without importing torch.
+void choose_kernel() {
+  if (const char* name = std::getenv("FOVEAL_KERNEL"); name && *name) {
+    try {
+      return use_kernels(name);
+    } catch (const std::invalid_argument& error) {
+      throw std::invalid_argument(std::string("FOVEAL_KERNEL: ") + error.what());
+    }
+  }
+  for (const std::string& fault : use_best_kernels()) {
+    const std::string message = fault + ", so Foveal uses " + kernels().name + " instead";
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1)) throw nb::python_error();
+  }
+}
 
 void bind_index(nb::module_& m) {
   m.attr("BLOCK") = kBlock;
@@ -146,6 +164,7 @@ void bind_decoder(nb::module_& m) {
 NB_MODULE(_native, m) {
   m.def("available_kernels", available_kernels);
   m.def("use_kernel", use_kernels);
+  m.def("choose_kernel", choose_kernel);
   m.def("kernel", [] { return kernels().name; });
   m.def("borrow_threads", borrow_threads);
   bind_index(m);

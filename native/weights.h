@@ -22,7 +22,10 @@ struct WeightGroup {
   uint8_t scales[kStrip][2];  // One for each half.
 };
 
-// input = level * scale
+// How an InputGroup lists each eight channels: as 0 1 2 3 4 5 6 7, or as 0 1 4 5 2 3 6 7.
+enum class InputOrder { kChannels, kHalves };
+
+// input = level * scale. It is never saved, so its order is whichever the products want.
 struct InputGroup {
   int8_t levels[kGroup];
   float scale;

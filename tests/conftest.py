@@ -1,8 +1,26 @@
+import shlex
+from contextlib import closing
+
 import pytest
 import torch
 
 import foveal
 from foveal.ops.native import lib
+
+from helpers.emulated import Driver
+
+
+def pytest_addoption(parser):
+    parser.addoption("--driver", type=shlex.split, help="runs tests/native/driver.cpp")
+    parser.addoption("--driver-kernel", default="neon", help="its kernel, for the `kernel` fixture")
+
+
+def pytest_generate_tests(metafunc):
+    if "kernel" in metafunc.fixturenames:
+        option = metafunc.config.getoption
+        emulated = [f"emulated-{option('driver_kernel')}"]
+        names = emulated if option("driver") else lib.available_kernels()
+        metafunc.parametrize("kernel", names, indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +47,26 @@ def store(tmp_path_factory, monkeypatch):
     return root / "prefixes-v1"
 
 
-@pytest.fixture(params=lib.available_kernels())
-def kernel(request):
+@pytest.fixture(scope="session")
+def driver(pytestconfig):
+    """The --driver program, if there is one."""
+    if command := pytestconfig.getoption("driver"):
+        with closing(Driver(command, pytestconfig.getoption("driver_kernel"))) as running:
+            yield running
+    else:
+        yield None
+
+
+@pytest.fixture
+def kernel(request, driver):
+    """Each kernel that this CPU has, or else the emulated one."""
     before = lib.kernel()
-    lib.use_kernel(request.param)
-    yield request.param
+    with pytest.MonkeyPatch.context() as patch:
+        if driver:
+            driver.install(patch)
+        else:
+            lib.use_kernel(request.param)
+        yield request.param
     lib.use_kernel(before)
 
 

@@ -10,6 +10,7 @@ import pytest
 import foveal
 from foveal.cli import options
 from foveal.ops.attend import DEFAULT_THRESHOLD
+from foveal.ops.native import lib
 
 
 def python(*arguments, **environment):
@@ -22,6 +23,22 @@ def test_help_does_not_import_torch():
     lines = python("-c", code, "ask", "--help").stdout.splitlines()
     assert lines[0].startswith("Usage: foveal ask")
     assert lines[-1] == "False"
+
+
+@pytest.mark.parametrize("name", ["", "portable"])
+def test_version_names_the_kernel_without_torch(name):
+    code = "import sys, foveal.cli; foveal.cli.main(); print('torch' in sys.modules)"
+    result = python("-c", code, "--version", FOVEAL_KERNEL=name)
+    kernel = name or lib.available_kernels()[0]
+    assert result.stdout == f"foveal {foveal.__version__} ({kernel} kernel)\nFalse\n"
+    assert not result.stderr
+
+
+def test_version_refuses_an_unknown_kernel():
+    code = "import sys, foveal.cli; sys.exit(foveal.cli.main())"
+    result = python("-c", code, "--version", FOVEAL_KERNEL="sse9")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("error: FOVEAL_KERNEL: no kernel named 'sse9'")
 
 
 def test_the_command_line_repeats_the_default_threshold():

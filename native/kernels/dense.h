@@ -80,27 +80,30 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
 }
 
 constexpr int kPanelRows = kPanelVectors * kLanes;
+constexpr int kPanelOutputs =
+    kLanes == 4 ? 8 : 4;  // Arm's four multipliers need more sums in flight.
 
 // The lanes of a panel are query rows, so softmax needs no sum across lanes. Both products take
 // this form: out[i] (+)= the sum over j of matrix[i * across + j * along] * panel[j].
 template <bool Add>
 FOVEAL_INLINE void multiply_panel(const float* matrix, int outputs, int across, int depth,
                                   int along, const float* panel, const F* decay, float* out) {
-  for (int i = 0; i < outputs; i += 4, matrix += 4 * across, out += 4 * kPanelRows) {
-    F sums[4][kPanelVectors] = {};
+  for (int i = 0; i < outputs;
+       i += kPanelOutputs, matrix += kPanelOutputs * across, out += kPanelOutputs * kPanelRows) {
+    F sums[kPanelOutputs][kPanelVectors] = {};
     for (int j = 0; j < depth; ++j) {
       F lanes[kPanelVectors];
       FOVEAL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) lanes[v] = load(panel + j * kPanelRows + v * kLanes);
       FOVEAL_UNROLL
-      for (int k = 0; k < 4; ++k) {
+      for (int k = 0; k < kPanelOutputs; ++k) {
         const F x = splat(matrix[k * across + j * along]);
         FOVEAL_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) sums[k][v] = fma(x, lanes[v], sums[k][v]);
       }
     }
     FOVEAL_UNROLL
-    for (int k = 0; k < 4; ++k) {
+    for (int k = 0; k < kPanelOutputs; ++k) {
       FOVEAL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         float* at = out + k * kPanelRows + v * kLanes;

@@ -2,6 +2,7 @@
 // instruction set writes the same bytes.
 #pragma once
 
+#include "kernels/eights.h"
 #include "kernels/nibbles.h"
 
 namespace foveal::FOVEAL_TARGET {
@@ -60,7 +61,7 @@ void encode_keys(const T* rows, int dim, int width, const Record& record) {
   const bool finite = fit_grid(rows, width, record.key_min, record.key_step);
   float residuals[kBlock];
   for (int token = 0; token < kBlock; ++token) {
-    F residual = {};
+    Eight residual;
     float spread = 0;
     for (int c = 0; c < width; c += kLanes) {
       const F steps =
@@ -82,7 +83,7 @@ void encode_keys(const T* rows, int dim, int width, const Record& record) {
     const float units = __builtin_ceilf(residuals[token] / header.residual_max * 255.f);
     record.residuals[token] = uint8_t(smaller(units, 255.f));
   }
-  F reach = {};
+  Eight reach;
   for (int c = 0; c < width; c += kLanes) {
     const F bound = abs(load(record.key_min + c)) + load(record.key_step + c) * float(kLevels);
     reach += bound * bound;
@@ -94,7 +95,7 @@ void encode_keys(const T* rows, int dim, int width, const Record& record) {
 template <class T>
 void encode_values(const T* rows, int width, const Record& record) {
   const bool finite = fit_grid(rows, width, record.value_min, record.value_step);
-  F steps_squared = {};
+  Eight steps_squared;
   for (int c = 0; c < width; c += kLanes) {
     const F minimum = load(record.value_min + c), step = load(record.value_step + c);
     F total = {};
@@ -112,7 +113,7 @@ void encode_values(const T* rows, int width, const Record& record) {
   const float step_squared = sum(steps_squared);
   int blurred = 0;
   for (int token = 0; token < kBlock; ++token) {
-    F distance = {};
+    Eight distance;
     for (int c = 0; c < width; c += kLanes) {
       const F offset = load(rows + token * width + c) - load(record.value_mean + c);
       distance += offset * offset;

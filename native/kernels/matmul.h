@@ -7,42 +7,72 @@
 namespace foveal::FOVEAL_TARGET {
 
 constexpr int kStripVectors = kStrip / kLanes;
-constexpr int kMostInputs = kLanes == 16 ? 6 : 2;  // Whose sums fit in registers.
+constexpr int kSteps = HalfSums::kSteps;
+// Whose sums fit in registers. With two steps at once, they also share the cost of arranging them.
+constexpr int kMostInputs = kSteps == 2 ? 4 : kLanes == 16 ? 6 : 2;
 constexpr int kWeightsAhead = 2048;  // Bytes; the hardware's prefetcher stops at each page.
+
+// How many of a strip's vectors to take at once, so that their sums fill at most half the
+// registers.
+constexpr int slice_vectors(int rows) {
+  int vectors = smaller(kStripVectors, 4);
+  while (rows * vectors * kSteps > kRegisters / 2) vectors /= 2;
+  return vectors;
+}
+
+// Adds one group's products to the totals of Vectors vectors, from `first` on.
+template <int Rows, int Vectors, bool Streaming>
+FOVEAL_INLINE void add_slice(const WeightGroup& w, const InputGroup* const (&x)[Rows], int first,
+                             F (&totals)[Rows][kStripVectors]) {
+  HalfSums sums[Rows][Vectors];
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    for (HalfSums& sum : sums[r]) sum.start(*x[r]);
+  }
+  if (Streaming && first == 0) prefetch(w.scales[0] + kWeightsAhead, sizeof w.scales);
+  FOVEAL_UNROLL
+  for (int step = 0; step < kGroup / 4; step += kSteps) {
+    if (Streaming) {  // As much as this turn reads, but in the order of memory.
+      const int done = first * (kGroup / 4) + step * Vectors;
+      prefetch(w.levels[0][0] + done * sizeof(I) + kWeightsAhead, kSteps * Vectors * sizeof(I));
+    }
+    FOVEAL_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      I levels[kSteps];
+      FOVEAL_UNROLL
+      for (int i = 0; i < kSteps; ++i)
+        levels[i] = read<I>(w.levels[step + i][(first + v) * kLanes]);
+      HalfSums::arrange(levels);
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v].add(levels, *x[r], step);
+    }
+  }
+  FOVEAL_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    const I scales = load_byte_pairs(w.scales[(first + v) * kLanes]);
+    FOVEAL_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      F& total = totals[r][first + v];
+      total = fma(to_float(sums[r][v].total(*x[r], scales)), splat(x[r]->scale), total);
+    }
+  }
+}
 
 // With Streaming, the weights come from memory and not from the cache.
 template <int Rows, bool Streaming>
 FOVEAL_INLINE void multiply_int8(const WeightGroup* weights, int groups,
                                  const std::byte* const* inputs, float* out) {
+  constexpr int kSlice = slice_vectors(Rows == 1 ? 1 : kMostInputs);
   F totals[Rows][kStripVectors] = {};
   for (int group = 0; group < groups; ++group) {
-    const WeightGroup& w = weights[group];
     const InputGroup* x[Rows];
-    ByteSums sums[Rows][kStripVectors];
     FOVEAL_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      x[r] = reinterpret_cast<const InputGroup*>(inputs[r]) + group;
-      for (ByteSums& sum : sums[r]) sum.start(I{} + read<int32_t>(x[r]->offsets));
-    }
-    if (Streaming) prefetch(w.scales[0] + kWeightsAhead, sizeof w.scales);
-    FOVEAL_UNROLL
-    for (int step = 0; step < kGroup / 4; ++step) {
-      if (Streaming) prefetch(w.levels[step][0] + kWeightsAhead, sizeof w.levels[0]);
-      FOVEAL_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) {
-        const I levels = read<I>(w.levels[step][v * kLanes]);
-        FOVEAL_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          sums[r][v].add(levels, I{} + read<int32_t>(x[r]->levels + 4 * step));
-      }
-    }
-    FOVEAL_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) {
-      const I scales = load_byte_pairs(w.scales[v * kLanes]);
-      FOVEAL_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        totals[r][v] = fma(to_float(sums[r][v].total(scales)), splat(x[r]->scale), totals[r][v]);
-      }
+    for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const InputGroup*>(inputs[r]) + group;
+    // Unrolled, the slices would be interleaved and their sums spilled. Their totals wait in
+    // memory.
+#pragma GCC unroll 1
+    for (int first = 0; first < kStripVectors; first += kSlice) {
+      add_slice<Rows, kSlice, Streaming>(weights[group], x, first, totals);
     }
   }
   const float* scales = reinterpret_cast<const float*>(weights + groups);
@@ -77,7 +107,9 @@ void multiply_floats(const Matrix& matrix, int output, const std::byte* const* i
   };
   int c = 0;
   for (; c + kLanes <= matrix.inputs; c += kLanes) add(c, Count<kLanes>{});
-  if (c < matrix.inputs) add(c, Count<8>{});  // The inputs are padded, but the weights are not.
+  if constexpr (kLanes > 8) {
+    if (c < matrix.inputs) add(c, Count<8>{});  // The inputs are padded, but the weights are not.
+  }
   FOVEAL_UNROLL
   for (int r = 0; r < Rows; ++r) write(out + r * kStrip, sum_each(sums[r]));
 }

@@ -18,8 +18,8 @@ inline void set_nibble(uint8_t* matrix, int depth, int output, int at, int code)
   matrix[line * 64 + output % 16 * 4 + at % 4] |= code << (at & 4);
 }
 
-// Sums stay in 16 bits until the end, so the magnitudes of the int8 at depths 0 and 1 modulo 4 may
-// total no more than this, and likewise the others.
+// Sums may stay in 16 bits until the end, so the magnitudes of the int8 at depths 0 and 1 modulo 4
+// may total no more than this, and likewise the others.
 constexpr float kInt8Budget = 32767 / kLevels;
 
 // Takes Strips runs of 16 outputs at once.
@@ -27,11 +27,11 @@ template <int Rows, int Strips, class Emit>
 FOVEAL_INLINE void multiply_strips(const uint8_t* matrix, const uint8_t* next, int output,
                                    int depth, const int8_t* x, Emit emit) {
   constexpr int kVectors = Strips * kRunVectors;
-  ByteSums sums[Rows][kVectors];
+  NibbleSums sums[Rows][kVectors];
   for (int64_t at = 0; at < depth; at += 16) {
     FOVEAL_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter) {
-      I bytes[Rows];
+      Quad bytes[Rows];
       FOVEAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t offset = (output + v / kRunVectors * 16) * depth / 2 + at * 8 +
@@ -40,7 +40,7 @@ FOVEAL_INLINE void multiply_strips(const uint8_t* matrix, const uint8_t* next, i
         const I nibbles = I(read<U>(matrix + offset) >> quarter % 2 * 4) & 0x0F0F0F0F;
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          if (v == 0) bytes[r] = I{} + read<int32_t>(x + r * depth + at + quarter * 4);
+          if (v == 0) bytes[r] = load_quad(x + r * depth + at, quarter);
           sums[r][v].add(nibbles, bytes[r]);
         }
       }

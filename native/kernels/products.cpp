@@ -9,7 +9,7 @@
 namespace foveal::FOVEAL_TARGET {
 
 extern const Products kProducts = {
-    scan, select, attend, dense_rows, dense_panels, search, multiply, apply_gate,
+    scan, select, attend, dense_rows, dense_panels, search, multiply, apply_gate, HalfSums::kOrder,
 };
 
 }  // namespace foveal::FOVEAL_TARGET

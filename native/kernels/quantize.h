@@ -1,7 +1,7 @@
 // Rounding weights and inputs to int8, in the layout of weights.h.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/eights.h"
 
 namespace foveal::FOVEAL_TARGET {
 
@@ -19,25 +19,52 @@ FOVEAL_INLINE void load_group(const T* row, int start, int count, F (&x)[kGroupV
     __builtin_memcpy(padded, row, (count - start) * sizeof(T));
     row = padded;
   }
+  FOVEAL_UNROLL
   for (int v = 0; v < kGroupVectors; ++v) x[v] = load(row + v * kLanes);
 }
 
-FOVEAL_INLINE F swap_neighbours(F a) { return F{a[1], a[0], a[3], a[2], a[5], a[4], a[7], a[6]}; }
+constexpr auto kMax = [](F a, F b) FOVEAL_LAMBDA { return max(a, b); };
+
+template <class V>  // So that only one branch is compiled.
+FOVEAL_INLINE V swap_neighbours(V a) {
+  if constexpr (sizeof a == sizeof(F4)) {
+    return V{a[1], a[0], a[3], a[2]};
+  } else {
+    return V{a[1], a[0], a[3], a[2], a[5], a[4], a[7], a[6]};
+  }
+}
 
 // Joins the lanes of each half: the first's result is in lanes 0 and 1, the second's in 2 and 3.
 template <class Join>
-FOVEAL_INLINE F4 by_half(F a, Join join) {
-  a = join(a, swap_neighbours(a));
-  return join(F4{a[0], a[1], a[2], a[3]}, F4{a[4], a[5], a[6], a[7]});
+FOVEAL_INLINE F4 by_half(Eight a, Join join) {
+  for (F& part : a.parts) part = join(part, swap_neighbours(part));
+  return join(a.four(0), a.four(1));
 }
 
 // For each half, the least scale that holds its norm to `norm` and its `peaks` to 127.
-FOVEAL_INLINE F4 half_scales(const F (&x)[kGroupVectors], F peaks, int norm) {
-  F squares = {};
+FOVEAL_INLINE F4 half_scales(const F (&x)[kGroupVectors], const Eight& peaks, int norm) {
+  Eight squares;
+  FOVEAL_UNROLL
   for (const F v : x) squares += v * v;
   const F4 for_norm = sqrt(by_half(squares, kAdd)) * (1 / (norm - kRoundingNorm));
   const F4 for_peak = by_half(peaks, kLarger) * (1.f / 127) + kMinScale;
   return kLarger(for_peak, for_norm);  // In this order, NaN is kept.
+}
+
+// Returns the sum of each lane's levels.
+FOVEAL_INLINE U round_group(const F (&x)[kGroupVectors], F inverse, int8_t* levels) {
+  U total = {};
+  FOVEAL_UNROLL
+  for (int v = 0; v < kGroupVectors; v += kRunVectors) {
+    Run run;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRunVectors; ++i) {
+      run[i] = round_to_int(x[v + i] * inverse);
+      total += U(run[i]);
+    }
+    store_int8(levels + v * kLanes, run);
+  }
+  return total;
 }
 
 template <class T>
@@ -45,7 +72,10 @@ void pack_output(const T* row, int inputs, int output, WeightGroup* groups, floa
   F x[kGroupVectors];
   const auto scales_at = [&](int group) FOVEAL_LAMBDA {
     load_group(row, group * kGroup, inputs, x);
-    return half_scales(x, max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3]))), kWeightNorm);
+    Eight peaks;
+    FOVEAL_UNROLL
+    for (const F v : x) peaks.join(abs(v), kMax);
+    return half_scales(x, peaks, kWeightNorm);
   };
   F4 top = {}, poison = {};
   for (int group = 0; group < groups_for(inputs); ++group) {
@@ -61,12 +91,10 @@ void pack_output(const T* row, int inputs, int output, WeightGroup* groups, floa
     for (int half = 0; half < 2; ++half)
       scales[half] = uint8_t(smaller(needed[2 * half], 254.f)) + 1;
     const float a = 1 / (scales[0] * unit), b = 1 / (scales[1] * unit);
-    const F inverse = {a, a, b, b, a, a, b, b};
+    F inverse;
+    for (int i = 0; i < kLanes; ++i) inverse[i] = i & 2 ? b : a;
     int8_t levels[kGroup];
-    for (int v = 0; v < kGroupVectors; v += 2) {
-      store_int8(levels + v * kLanes,
-                 {round_to_int(x[v] * inverse), round_to_int(x[v + 1] * inverse)});
-    }
+    round_group(x, inverse, levels);
     for (int i = 0; i < kGroup / 4; ++i) {
       write(groups[group].levels[i][output], read<uint32_t>(levels + 4 * i) ^ 0x80808080);
     }
@@ -86,30 +114,39 @@ inline void pack_strip(const void* rows, Storage storage, int outputs, int input
   });
 }
 
-FOVEAL_INLINE void quantize_group(const F (&x)[kGroupVectors], InputGroup& group) {
-  // One instruction adds two neighbours' products and saturates, so their sum is held too.
-  F peaks = {};
-  for (const F v : x) peaks = max(max(abs(v), abs(v + swap_neighbours(v))), peaks);
-  const F4 scales = half_scales(x, peaks, kInputNorm);
-  group.scale = larger(scales[0], scales[2]) + (scales[0] + scales[2]) * 0;
-  const float inverse = 1 / group.scale;
-  U total = {};
-  for (int v = 0; v < kGroupVectors; v += 2) {
-    const I a = round_to_int(x[v] * inverse), b = round_to_int(x[v + 1] * inverse);
-    store_int8(group.levels + v * kLanes, {a, b});
-    total -= U(a) + U(b);
+// From InputOrder::kChannels to kHalves.
+FOVEAL_INLINE void gather_halves(int8_t* levels) {
+  using Pairs = uint16_t __attribute__((vector_size(16)));
+  FOVEAL_UNROLL
+  for (int c = 0; c < kGroup; c += sizeof(Pairs)) {
+    const Pairs p = read<Pairs>(levels + c);
+    write(levels + c, Pairs{p[0], p[2], p[1], p[3], p[4], p[6], p[5], p[7]});
   }
-  group.offsets[0] = uint16_t(128 * (total[0] + total[1] + total[4] + total[5]));
-  group.offsets[1] = uint16_t(128 * (total[2] + total[3] + total[6] + total[7]));
 }
 
-inline void prepare_input(const Matrix& matrix, const float* input, int count,
+FOVEAL_INLINE void quantize_group(const F (&x)[kGroupVectors], InputOrder order,
+                                  InputGroup& group) {
+  // One instruction adds two neighbours' products and saturates, so their sum is held too.
+  Eight peaks;
+  FOVEAL_UNROLL
+  for (const F v : x) peaks.join(max(abs(v), abs(v + swap_neighbours(v))), kMax);
+  const F4 scales = half_scales(x, peaks, kInputNorm);
+  group.scale = larger(scales[0], scales[2]) + (scales[0] + scales[2]) * 0;
+  const U total = round_group(x, splat(1 / group.scale), group.levels);
+  if (order == InputOrder::kHalves) gather_halves(group.levels);
+  uint32_t sums[2] = {};
+  FOVEAL_UNROLL
+  for (int i = 0; i < kLanes; ++i) sums[i / 2 % 2] -= total[i];
+  for (int half = 0; half < 2; ++half) group.offsets[half] = uint16_t(128 * sums[half]);
+}
+
+inline void prepare_input(const Matrix& matrix, const float* input, int count, InputOrder order,
                           std::byte* prepared) {
   for (int group = 0; group < groups_for(count); ++group) {
     F x[kGroupVectors];
     load_group(input, group * kGroup, count, x);
     if (matrix.int8) {
-      quantize_group(x, reinterpret_cast<InputGroup*>(prepared)[group]);
+      quantize_group(x, order, reinterpret_cast<InputGroup*>(prepared)[group]);
     } else {
       __builtin_memcpy(prepared + group * sizeof x, x, sizeof x);
     }

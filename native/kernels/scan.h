@@ -14,7 +14,7 @@ namespace foveal::FOVEAL_TARGET {
 // A float32 dot product, with the steps before and after it, errs by less than this times the sum
 // of its terms' magnitudes. It is several times the textbook bound, to cover the bounds' own
 // rounding too.
-FOVEAL_INLINE float float_error(int width) { return (width / 8 + 32) * 0x1p-22f; }
+FOVEAL_INLINE float float_error(int width) { return (width / smaller(kLanes, 8) + 32) * 0x1p-22f; }
 
 // estimate = unit * (q8.code) + offset, with a lane for each row.
 struct Fold {
@@ -143,7 +143,10 @@ void scan_block(const Tile& tile, int first, int64_t block, const Record& record
   const auto emit = [&](int r, int key, F dots) FOVEAL_LAMBDA {
     store(estimates + r * kBlock + key, fma(dots, splat(fold.unit[r]), splat(fold.offset[r])));
     // Fetches what lies before the next codes a little at a time: a burst would stall.
-    if (r == 0) prefetch(next_header + key / 8 * width, kLanes / 8 * width);
+    constexpr int kKeys = larger(kLanes, 8);
+    if (r == 0 && (kKeys == kLanes || key % kKeys == 0)) {
+      prefetch(next_header + key / 8 * width, kKeys / 8 * width);
+    }
   };
   multiply_nibbles<Rows>(record.key_codes, next.key_codes, kBlock, width, q8, emit);
   summarise<Rows>(tile, first, block);

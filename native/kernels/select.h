@@ -23,7 +23,7 @@ struct MagnitudeBits {
 
 template <>
 struct MagnitudeBits<2> {
-  using Vector = int16_t __attribute__((vector_size(32)));
+  using Vector = int16_t __attribute__((vector_size(2 * smaller(2 * kLanes, kWidthUnit))));
   static constexpr int16_t kMask = 0x7FFF;
 };
 

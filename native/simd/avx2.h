@@ -73,7 +73,7 @@ FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   return I(_mm256_cvtepu8_epi16(read<__m128i>(p)));
 }
 
-struct ByteSums {
+struct PairSums {
   __m256i pairs = _mm256_setzero_si256();
 
   FOVEAL_INLINE void start(I sums) { pairs = __m256i(sums); }

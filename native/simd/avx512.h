@@ -70,7 +70,7 @@ FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   return I(_mm512_cvtepu8_epi16(read<__m256i>(p)));
 }
 
-struct ByteSums {
+struct PairSums {
   __m512i pairs = _mm512_setzero_si512();
 
   FOVEAL_INLINE void start(I sums) { pairs = __m512i(sums); }

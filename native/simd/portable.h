@@ -95,7 +95,7 @@ FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   return pairs;
 }
 
-struct ByteSums {
+struct PairSums {
   using Words = uint16_t __attribute__((vector_size(32)));
   using SignedWords = int16_t __attribute__((vector_size(32)));
   Words pairs = {};

@@ -13,9 +13,15 @@
 //   transpose          of kLanes vectors
 //   sqrt               of four lanes
 //   load_byte_pairs    bytes, as two 16-bit numbers in each lane
-//   ByteSums           products of four unsigned bytes with four signed ones in each lane, as two
-//                      16-bit sums that wrap: of the first two and of the last two. No pair of
-//                      products may leave int16. `total` joins the sums, each times a factor.
+//
+// and what pair_sums.h or dot_sums.h asks for. Either makes these, with the same integer results:
+//   Quad, load_quad    the i-th four of a run of signed bytes, for every lane. Runs are multiples
+//                      of 16 bytes.
+//   NibbleSums         products of four bytes up to 15 with a Quad in each lane. The first two's
+//                      total must fit in int16, and so must the last two's.
+//   HalfSums           the sums of a WeightGroup's two halves with an InputGroup in kOrder. `add`
+//                      takes kSteps steps of levels, after `arrange`, which serves any number of
+//                      inputs. It fills kSteps registers.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +34,10 @@
 
 namespace foveal::FOVEAL_TARGET {
 
-#ifdef FOVEAL_SIMD_AVX512
+#if defined(FOVEAL_SIMD_AVX512) || defined(FOVEAL_SIMD_AVX512VNNI)
 constexpr int kLanes = 16;
+#elif defined(FOVEAL_SIMD_NEON)
+constexpr int kLanes = 4;
 #else
 constexpr int kLanes = 8;
 #endif
@@ -68,18 +76,31 @@ FOVEAL_INLINE void write(void* p, T value) {
 
 }  // namespace foveal::FOVEAL_TARGET
 
-#if defined(FOVEAL_SIMD_AVX512)
+#if defined(FOVEAL_SIMD_AVX512VNNI)
+#include "simd/avx512vnni.h"
+#elif defined(FOVEAL_SIMD_AVX512)
 #include "simd/avx512.h"
+#elif defined(FOVEAL_SIMD_AVXVNNI)
+#include "simd/avxvnni.h"
 #elif defined(FOVEAL_SIMD_AVX2)
 #include "simd/avx2.h"
+#elif defined(FOVEAL_SIMD_NEON)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif
 
+#if defined(FOVEAL_SIMD_AVX512VNNI) || defined(FOVEAL_SIMD_AVXVNNI) || defined(FOVEAL_SIMD_NEON)
+#include "simd/dot_sums.h"
+#else
+#include "simd/pair_sums.h"
+#endif
+
 namespace foveal::FOVEAL_TARGET {
 
-// Unaligned, and typed so that the compiler knows a store changes only floats.
-using UnalignedF = float __attribute__((vector_size(sizeof(F)), aligned(4)));
+// Unaligned, and typed so that the compiler knows a store changes only floats. In a `using`, clang
+// would ignore the alignment.
+typedef float UnalignedF __attribute__((vector_size(sizeof(F)), aligned(4)));
 
 FOVEAL_INLINE F load(const float* p) { return *reinterpret_cast<const UnalignedF*>(p); }
 FOVEAL_INLINE void store(float* p, F a) { *reinterpret_cast<UnalignedF*>(p) = a; }
@@ -118,12 +139,12 @@ FOVEAL_INLINE void store(BFloat16* p, F a) {
 }
 
 template <class T>
-FOVEAL_INLINE T smaller(T a, T b) {
+FOVEAL_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-FOVEAL_INLINE T larger(T a, T b) {
+FOVEAL_INLINE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 

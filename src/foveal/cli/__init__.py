@@ -24,14 +24,26 @@ for command in (ask, chat, serve, batch, check, bench):
 app.add_typer(cache.app, name="cache")
 
 
+def _kernel() -> str:
+    from foveal import _native  # Not through foveal.ops, which imports torch.
+
+    try:
+        _native.choose_kernel()
+    except ValueError as error:
+        raise FovealError(str(error)) from None
+    return _native.kernel()
+
+
 @app.callback(invoke_without_command=True)
 def root(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and the kernel in use.")
+    ] = False,
 ) -> None:
     """Read long documents with Hugging Face models, fast, on a CPU."""
     if version:
-        print(f"foveal {foveal.__version__}")
+        print(f"foveal {foveal.__version__} ({_kernel()} kernel)")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

@@ -1,7 +1,6 @@
 """Loads the C++ kernels, hands them PyTorch's threads, and describes tensors to them."""
 
 import ctypes
-import os
 import warnings
 from pathlib import Path
 
@@ -15,17 +14,21 @@ __all__ = ["address", "as_rows", "lib", "view"]
 
 
 def _borrow_threads() -> None:
-    folder = Path(torch.__file__).parent / "lib"
-    try:
-        # Already loaded, so this only finds it.
-        libtorch = ctypes.CDLL(str(next(folder.glob("libtorch_cpu.*"), "libtorch_cpu.so")))
-        functions = (libtorch.torch_parallel_for, libtorch.torch_get_num_threads)
-    except (OSError, AttributeError) as error:
-        warnings.warn(
-            f"Foveal cannot reach PyTorch's threads and will use one core: {error}", stacklevel=1
-        )
-        return
-    lib.borrow_threads(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+    # A search of PyTorch's own extension covers the libraries that it links to, whatever their
+    # names and places. The others serve a build where it does not.
+    bundled = sorted((Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"))
+    for library in (torch._C.__file__, *bundled):
+        try:
+            libtorch = ctypes.CDLL(str(library))  # Already loaded: this only finds it.
+            functions = (libtorch.torch_parallel_for, libtorch.torch_get_num_threads)
+        except (OSError, AttributeError) as error:
+            reason = str(error)
+        else:
+            lib.borrow_threads(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+            return
+    warnings.warn(
+        f"Foveal cannot reach PyTorch's threads and will use one core: {reason}", stacklevel=1
+    )
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -48,8 +51,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 _borrow_threads()
-if _name := os.environ.get("FOVEAL_KERNEL"):
-    try:
-        lib.use_kernel(_name)
-    except ValueError as _error:
-        raise FovealError(f"FOVEAL_KERNEL: {_error}") from None
+try:
+    lib.choose_kernel()
+except ValueError as _error:
+    raise FovealError(str(_error)) from None

@@ -1,0 +1,190 @@
+#include "self_test.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "tiles.h"
+
+namespace foveal {
+namespace {
+
+// Tolerances, as shares of a result's largest number.
+constexpr float kSameBytes = 0;
+constexpr float kFloatRounding = 1e-4f;
+constexpr float kInt8Rounding = 1e-2f;  // Where a near tie may round to another level.
+
+struct Result {
+  const char* entry;
+  float tolerance;
+  std::vector<float> words;  // Floats, unless the tolerance is kSameBytes.
+
+  bool matches(const Result& expected) const {
+    if (words.size() != expected.words.size()) return false;
+    if (tolerance == kSameBytes) {
+      return std::memcmp(words.data(), expected.words.data(), words.size() * sizeof(float)) == 0;
+    }
+    float peak = 0;
+    for (const float x : expected.words) peak = std::max(peak, std::abs(x));
+    return std::equal(words.begin(), words.end(), expected.words.begin(),
+                      [&](float a, float b) { return std::abs(a - b) <= tolerance * peak; });
+  }
+};
+
+// One run through all entries, each before those that depend on it.
+class Trial {
+ public:
+  explicit Trial(const Kernels& kernel) : kernel_(kernel) {
+    // Each storage type, each compiled width, and each size of a group of rows.
+    try_index(Storage::kFloat16, 64, 5);
+    try_index(Storage::kBFloat16, 128, 4);
+    try_index(Storage::kFloat32, 24, 1);
+    try_weights();
+  }
+
+  std::vector<Result> results;
+
+ private:
+  static constexpr int kTokens = kBlock + 13;
+
+  // From -size to size, and the same on every platform.
+  std::vector<float> random(int count, float size = 1) {
+    std::vector<float> numbers(count);
+    for (float& x : numbers) {
+      seed_ = seed_ * 1664525 + 1013904223;
+      x = float(int32_t(seed_)) * 0x1p-31f * size;
+    }
+    return numbers;
+  }
+
+  template <class T>
+  void note(const char* entry, float tolerance, const T* data, size_t count) {
+    std::vector<float> words(count * sizeof(T) / sizeof(float) + 1);
+    std::memcpy(words.data(), data, count * sizeof(T));
+    results.push_back({entry, tolerance, std::move(words)});
+  }
+
+  static std::byte* zeroed(Workspace& memory, size_t bytes) {
+    return static_cast<std::byte*>(std::memset(memory.reserve(bytes), 0, bytes));
+  }
+
+  void try_index(Storage storage, int dim, int group) {
+    const int width = (dim + kWidthUnit - 1) / kWidthUnit * kWidthUnit;
+    const size_t page = 2 * kBlock * width * element_bytes(storage);
+    Workspace memory;
+    auto* rows = reinterpret_cast<uint8_t*>(zeroed(memory, 2 * page + record_bytes(width)));
+    uint8_t* const pages[] = {rows, rows + page};
+    const Index index{pages, rows + 2 * page, storage, 1, 1, dim, width};
+    const std::vector<float> numbers = random((kTokens + 1) * dim);
+    bool fits = true;
+    for (int token = 0; token < kTokens; ++token) {
+      fits &= kernel_.store(index, 0, token, &numbers[token * dim], &numbers[(token + 1) * dim]);
+    }
+    note("store", kSameBytes, &fits, 1);
+    note("store", kSameBytes, rows, 2 * page);
+    kernel_.encode(index, 0, 0);
+    note("encode", kSameBytes, index.codes, record_bytes(width));
+    try_queries(index, group);
+  }
+
+  void try_queries(const Index& index, int group) {
+    const std::vector<KeySet> visible = visible_sets({index, kTokens, nullptr});
+    Tile tile{};
+    tile.index = &index;
+    tile.first = kTokens - 1;
+    tile.positions = 1;
+    tile.group = group;
+    tile.visible = visible.data();
+    tile.threshold = 0.1f;
+    Partial out;
+    const auto carve = [&](Carver carver) {
+      allocate(tile, 1, carver);
+      out = {carver.take<float>(group), carver.take<float>(group),
+             carver.take<float>(group * index.width), carver.take<int64_t>(1),
+             carver.take<float>(scratch_floats(group, index.width))};
+      return carver.used();
+    };
+    Workspace memory;
+    const size_t bytes = carve({});
+    carve({memory.reserve(bytes), bytes});
+    std::vector<float> queries = random(group * index.dim, 8 / std::sqrt(float(index.dim)));
+    load_queries(tile, {queries.data(), group, 1, 0, index.dim, 0}, 0, 1.f);
+
+    kernel_.scan(tile, {0, 1});
+    note("scan", kFloatRounding, tile.estimates, group * kBlock);
+    const Summaries& s = tile.summaries;
+    for (const float* summary : {s.top, s.mass, s.slope, s.floor}) {
+      note("scan", kInt8Rounding, summary + (group - 1) * s.stride, 1);
+    }
+    bool hits[kTokens] = {};
+    kernel_.search(tile, 0, kTokens, 1.0, hits);
+    note("search", kSameBytes, hits, kTokens);
+    kernel_.select(tile, 0, 1e9f);
+    note("select", kSameBytes, tile.picks->tokens, tile.picks->count);
+    note("select", kFloatRounding, tile.picks->scores, tile.picks->count);
+
+    const auto note_softmax = [&](const char* entry, float tolerance) {
+      note(entry, kFloatRounding, out.max, group);
+      note(entry, kFloatRounding, out.sum, group);
+      note(entry, tolerance, out.total, group * index.width);
+    };
+    kernel_.attend(tile, {0, 1}, out);
+    note_softmax("attend", kInt8Rounding);
+    kernel_.dense_rows(tile, {1, 2}, out);
+    note_softmax("dense_rows", kFloatRounding);
+    kernel_.dense_panels(tile, {1, 2}, out);
+    note_softmax("dense_panels", kFloatRounding);
+  }
+
+  void try_weights() {
+    constexpr int kInputs = 2 * kGroup + 8, kCount = 7, kStride = 3 * kGroup * sizeof(float);
+    const std::vector<float> weights = random(kStrip * kInputs), bias = random(kStrip),
+                             inputs = random(kCount * kInputs);
+    Workspace strip_memory, input_memory;
+    std::byte* strip = zeroed(strip_memory, strip_bytes(kInputs));
+    kernel_.pack_strip(weights.data(), Storage::kFloat32, kStrip, kInputs, strip);
+    note("pack_strip", kSameBytes, strip, strip_bytes(kInputs));
+
+    std::vector<float> out(kCount * kStrip);
+    for (const bool int8 : {true, false}) {
+      const Matrix matrix{int8 ? strip : reinterpret_cast<const std::byte*>(weights.data()),
+                          bias.data(), kStrip, kInputs, int8};
+      std::byte* prepared = zeroed(input_memory, kCount * kStride);
+      const std::byte* rows[kCount];
+      const auto prepare = [&](InputOrder order) {
+        for (int i = 0; i < kCount; ++i) {
+          rows[i] = prepared + i * kStride;
+          kernel_.prepare_input(matrix, &inputs[i * kInputs], kInputs, order,
+                                prepared + i * kStride);
+        }
+      };
+      for (const InputOrder order : {InputOrder::kChannels, InputOrder::kHalves}) {
+        prepare(order);
+        note("prepare_input", kSameBytes, prepared, kCount * kStride);
+      }
+      prepare(kernel_.input_order);
+      for (int count = 1; count <= kCount; ++count) {
+        kernel_.multiply(matrix, 0, rows, count, out.data());
+        note("multiply", kFloatRounding, out.data(), count * kStrip);
+      }
+    }
+    kernel_.apply_gate(random(kStrip, 8).data(), out.data(), kStrip);
+    note("apply_gate", kFloatRounding, out.data(), kStrip);
+  }
+
+  const Kernels& kernel_;
+  uint32_t seed_ = 1;
+};
+
+}  // namespace
+
+const char* first_fault(const Kernels& candidate, const Kernels& reference) {
+  const Trial ours(candidate), expected(reference);
+  for (size_t i = 0; i < ours.results.size(); ++i) {
+    if (!ours.results[i].matches(expected.results[i])) return ours.results[i].entry;
+  }
+  return nullptr;
+}
+
+}  // namespace foveal

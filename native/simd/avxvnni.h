@@ -1,0 +1,32 @@
+// AVX2 with the dot product of AVX-VNNI.
+#pragma once
+
+#include "simd/avx2.h"
+
+namespace foveal::FOVEAL_TARGET {
+
+using Quad = I;
+
+FOVEAL_INLINE Quad load_quad(const int8_t* p, int i) { return I{} + read<int32_t>(p + 4 * i); }
+
+FOVEAL_INLINE I dot(I sums, I bytes, Quad quad) {
+  sums = I(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(bytes), __m256i(quad)));
+  asm volatile("" : "+x"(sums));  // Keeps the order of the source, which needs few registers.
+  return sums;
+}
+
+FOVEAL_INLINE I low_pairs(I a, I b) {
+  return I(_mm256_blend_epi16(__m256i(a), __m256i(U(b) << 16), 0xAA));
+}
+
+FOVEAL_INLINE I high_pairs(I a, I b) {
+  return I(_mm256_blend_epi16(__m256i(U(a) >> 16), __m256i(b), 0xAA));
+}
+
+FOVEAL_INLINE I dot_operand(I levels) { return levels; }
+
+FOVEAL_INLINE I join_halves(I low, I high, I offsets, I factors) {
+  return PairSums{_mm256_add_epi16(__m256i(low_pairs(low, high)), __m256i(offsets))}.total(factors);
+}
+
+}  // namespace foveal::FOVEAL_TARGET

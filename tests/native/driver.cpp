@@ -1,0 +1,156 @@
+// Runs the kernels for tests/helpers/emulated.py, so that they can be built for a CPU whose Python
+// is not at hand. `driver` prints the chosen kernel and the available ones; `driver KERNEL` serves.
+//
+// A request is the number of its arguments, then each as its size, whether to send it back, and its
+// bytes. The first two name the operation and the number of threads. The reply is the bytes asked
+// for. Sizes and integers are int64, and other numbers are doubles.
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+#include <thread>
+
+#include "experts.h"
+#include "ops.h"
+
+namespace {
+
+using namespace foveal;
+
+void receive(void* data, size_t size) {
+  if (std::fread(data, 1, size, stdin) != size) std::exit(0);  // The tests are over.
+}
+
+int64_t receive_integer() {
+  int64_t value;
+  receive(&value, sizeof value);
+  return value;
+}
+
+// Its getters take the arguments in turn. Braces, unlike parentheses, evaluate them in order.
+class Request {
+ public:
+  Request() : arguments_(receive_integer()) {
+    for (Argument& argument : arguments_) {
+      argument.size = receive_integer();
+      argument.wanted = receive_integer();
+      argument.data = argument.memory.reserve(argument.size);
+      if (argument.size) receive(argument.data, argument.size);
+    }
+  }
+
+  void reply() const {
+    for (const Argument& argument : arguments_) {
+      if (argument.wanted && argument.size) std::fwrite(argument.data, 1, argument.size, stdout);
+    }
+    std::fflush(stdout);
+  }
+
+  // Null if it is empty.
+  template <class T>
+  T* array() {
+    return reinterpret_cast<T*>(arguments_.at(next_++).data);
+  }
+
+  int integer() { return int(*array<int64_t>()); }
+  double real() { return *array<double>(); }
+
+  Tensor tensor() {
+    return {array<float>(), integer(), integer(), integer(), integer(), integer()};
+  }
+  Matrix matrix() {
+    return {array<std::byte>(), array<float>(), integer(), integer(), !!integer()};
+  }
+
+  const Index& index() {
+    pages_.resize(integer());
+    for (uint8_t*& page : pages_) page = array<uint8_t>();
+    return index_ = {pages_.data(), array<uint8_t>(), Storage(integer()), integer(),
+                     integer(),     integer(),        integer()};
+  }
+
+  Keys keys() { return {index(), integer(), array<bool>()}; }
+
+ private:
+  struct Argument {
+    Workspace memory;
+    std::byte* data;
+    int64_t size, wanted;
+  };
+  std::vector<Argument> arguments_;
+  size_t next_ = 0;
+  std::vector<uint8_t*> pages_;
+  Index index_;
+};
+
+// These two stand in for PyTorch's.
+uint32_t threads = 1;
+
+int32_t get_threads(uint32_t* count) { return *count = threads, 0; }
+
+int32_t on_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                   void* context) {
+  std::vector<std::thread> others;
+  for (int64_t i = begin + 1; i < end; ++i) others.emplace_back(body, i, i + 1, context);
+  body(begin, begin + 1, context);
+  for (std::thread& thread : others) thread.join();
+  return 0;
+}
+
+void run(Request& r) {
+  const std::string operation = r.array<char>();
+  threads = r.integer();
+  if (operation == "append") {
+    const Index& index = r.index();
+    const int length = r.integer();
+    const Tensor keys = r.tensor(), values = r.tensor();
+    *r.array<int64_t>() = append(index, length, keys, values);
+  } else if (operation == "attention") {
+    const Keys keys = r.keys();
+    const Tensor query = r.tensor(), out = r.tensor();
+    const double scale = r.real(), threshold = r.real();
+    bool* exact = r.array<bool>();
+    *r.array<Counts>() = attention(keys, query, float(scale), float(threshold), out, exact);
+  } else if (operation == "search") {
+    const Keys keys = r.keys();
+    const Tensor query = r.tensor();
+    const double min_score = r.real();
+    search(keys, query, min_score, r.array<bool>());
+  } else if (operation == "pack") {
+    const void* rows = r.array<void>();
+    const int storage = r.integer(), outputs = r.integer(), inputs = r.integer();
+    pack(rows, Storage(storage), outputs, inputs, r.array<std::byte>());
+  } else if (operation == "linear") {
+    const Matrix matrix = r.matrix();
+    const float* input = r.array<float>();
+    const int count = r.integer();
+    linear(matrix, input, count, r.array<float>());
+  } else if (operation == "add_experts") {
+    Experts experts(r.integer());
+    for (Expert& expert : experts) expert = {r.matrix(), r.matrix(), r.matrix()};
+    Workspace memory;
+    const Inputs inputs(experts[0].gate, r.integer(), memory);
+    inputs.set_all(r.array<float>());
+    const Routes routes{r.array<int64_t>(), r.array<float>(), r.integer()};
+    add_experts(experts, inputs, routes, r.array<float>());
+  } else {
+    throw std::invalid_argument("no operation named " + operation);
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count == 1) {
+    use_best_kernels();
+    std::puts(kernels().name);
+    for (const std::string& name : available_kernels()) std::puts(name.c_str());
+    return 0;
+  }
+  use_kernels(arguments[1]);
+  borrow_threads(uintptr_t(on_threads), uintptr_t(get_threads));
+  for (;;) {
+    Request request;
+    run(request);
+    request.reply();
+  }
+}

@@ -1,0 +1,66 @@
+// Stands in for native/targets.cpp: a CPU with one slightly wrong variant for each entry, named
+// after it, then a sound one.
+#include "targets.h"
+
+namespace foveal {
+
+namespace portable {
+extern const Encoders kEncoders;
+extern const Products kProducts;
+}  // namespace portable
+
+using portable::kEncoders, portable::kProducts;
+
+std::vector<Kernels> supported_kernels() {
+  std::vector<Kernels> all;
+  const auto add = [&](const char* name) -> Kernels& {
+    return all.emplace_back(Kernels{kEncoders, kProducts, name});
+  };
+  add("store").store = [](const Index& index, int64_t head, int64_t token, auto key, auto value) {
+    return kEncoders.store(index, head, token, key, token == 77 ? key : value);
+  };
+  add("encode").encode = [](const Index& index, int64_t head, int64_t block) {
+    kEncoders.encode(index, head, block);
+    record_at(index, head, block).value_codes[100] ^= 1;
+  };
+  add("pack_strip").pack_strip = [](auto rows, Storage type, int outputs, int inputs, auto strip) {
+    kEncoders.pack_strip(rows, type, outputs, inputs, strip);
+    strip[100] ^= std::byte{1};
+  };
+  add("prepare_input").prepare_input = [](auto& matrix, auto input, int count, auto, auto out) {
+    kEncoders.prepare_input(matrix, input, count, InputOrder::kChannels, out);
+  };
+  add("scan").scan = [](const Tile& tile, Range blocks) {
+    kProducts.scan(tile, blocks);
+    tile.estimates[100] += 0.01f;
+  };
+  add("select").select = [](const Tile& tile, int position, float max_value_step) {
+    Tile lax = tile;
+    lax.threshold *= 2;
+    kProducts.select(lax, position, max_value_step);
+  };
+  add("attend").attend = [](const Tile& tile, Range blocks, const Partial& out) {
+    tile.gains[0] *= 1.2f;
+    kProducts.attend(tile, blocks, out);
+  };
+  add("dense_rows").dense_rows = [](const Tile& tile, Range blocks, const Partial& out) {
+    kProducts.dense_rows(tile, blocks, out);
+    out.total[3] = __builtin_nanf("");
+  };
+  add("dense_panels").dense_panels = [](const Tile& tile, Range blocks, const Partial& out) {
+    kProducts.dense_panels(tile, blocks, out);
+    out.sum[0] *= 1.001f;
+  };
+  add("search").search = [](const Tile& tile, int row, int64_t length, double least, bool* hits) {
+    kProducts.search(tile, row, length, least + 0.2, hits);
+  };
+  add("multiply").input_order = InputOrder::kHalves;
+  add("apply_gate").apply_gate = [](const float* gate, float* values, int count) {
+    kProducts.apply_gate(gate, values, count - kMaxLanes);
+  };
+  add("sound");
+  add("portable");
+  return all;
+}
+
+}  // namespace foveal
