@@ -18,28 +18,32 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).parent.parent / "build" / "benchmarks"
 
 
-def capture(model: str, tokens: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Each layer's scaled queries, keys and values in float16, as the plain model reads the text.
+Layers = list[tuple[Tensor, Tensor, Tensor]]
 
-    That takes minutes, so the result is kept under build/.
-    """
+
+def record_attention(model: str, ids: Tensor, dtype: torch.dtype, queries: int = 0) -> Layers:
+    """Each layer's scaled queries (the last few, or all), keys and values, in float16."""
+    layers = []
+
+    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> Any:
+        scaled = q[:, :, -queries:] * kwargs["scaling"]
+        layers.append(tuple(x.half().contiguous() for x in (scaled, k, v)))
+        return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
+
+    AttentionInterface.register("record", record)
+    plain = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="record")
+    with torch.no_grad():
+        plain.to(ids.device).base_model(ids, use_cache=False)
+    return layers
+
+
+def capture(model: str, tokens: int) -> Layers:
+    """`record_attention` on the reference text. That takes minutes, so it is kept under build/."""
     file = FOLDER / f"{Path(model).name}-{tokens}.pt"
     if not file.exists():
-        layers = []
-
-        def record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> Any:
-            layers.append(tuple(x.half().contiguous() for x in (q * kwargs["scaling"], k, v)))
-            return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
-
-        AttentionInterface.register("record", record)
         ids = AutoTokenizer.from_pretrained(model)(reference_text(), return_tensors="pt").input_ids
-        plain = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="record"
-        )
-        with torch.no_grad():
-            plain.base_model(ids[:, :tokens], use_cache=False)
         FOLDER.mkdir(parents=True, exist_ok=True)
-        torch.save(layers, file)
+        torch.save(record_attention(model, ids[:, :tokens], torch.float32), file)
     return torch.load(file)
 
 

@@ -144,7 +144,7 @@ Q, K, V = gaussian(length=10)
     [
         (lambda i: foveal.KVIndex(K[0], V[0]), r"\[batch, heads, tokens, head_dim\]"),
         (lambda i: foveal.KVIndex(K.long(), V), "float32, float16 or bfloat16"),
-        (lambda i: foveal.KVIndex(K.to("meta"), V), "on the CPU"),
+        (lambda i: i.append(K.to("meta"), V), "keys must be on cpu"),
         (lambda i: foveal.KVIndex(K[:0], V[:0]), "at least one row"),
         (lambda i: foveal.KVIndex(K, V, cache_dtype=torch.int8), "cache_dtype"),
         (lambda i: i.append(K, V[:, :, :3]), "one shape"),

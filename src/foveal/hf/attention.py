@@ -13,6 +13,7 @@ from foveal.hf.layers import IndexLayer
 from foveal.hf.masks import is_implicit
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State
 from foveal.ops.attend import attend
+from foveal.ops.backends import why_no_kernels
 from foveal.ops.exact import causal_mask
 from foveal.ops.index import KVIndex
 from foveal.ops.storage import DTYPES
@@ -61,8 +62,10 @@ def _obstacle(
     kwargs: dict[str, Any],
 ) -> str | None:
     """Why this call cannot use the index, though the layer can."""
-    if not query.is_cpu or query.dtype not in DTYPES:
-        return f"the model computes in {query.dtype} on {query.device}"
+    if query.dtype not in DTYPES:
+        return f"the model computes in {query.dtype}"
+    if reason := why_no_kernels(query.device):
+        return reason
     if query.requires_grad or key.requires_grad or value.requires_grad:
         return "the call needs gradients; use torch.no_grad() if it does not"
     if index is None and key.shape[2] != query.shape[2]:

@@ -17,6 +17,7 @@ from foveal.hf.segments import check_storable, extend, extract, is_level
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.hf.transcript import Transcript
 from foveal.ops import tensorfile
+from foveal.ops.backends import why_no_kernels
 from foveal.ops.checks import check_cache_dtype
 
 
@@ -52,7 +53,7 @@ class Cache(DynamicCache):
         self._cache_dtype = cache_dtype or state.cache_dtype
         self._transcript = Transcript()
         self._witness: int | None = None  # Of the weights that read the tokens.
-        if decoder.device.type == "cpu":
+        if not why_no_kernels(decoder.device):
             adopt(self, decoder.config, state, self._cache_dtype)
 
     @property

@@ -16,6 +16,7 @@ from foveal.errors import FovealError
 from foveal.hf.masks import binds
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State
 from foveal.ops.index import KVIndex
+from foveal.ops.storage import Storage
 
 
 class IndexLayer(CacheLayerMixin):
@@ -39,6 +40,10 @@ class IndexLayer(CacheLayerMixin):
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
         return None if self.index is None else self.index.values.to(self._model_dtype)
+
+    @property
+    def storage(self) -> Storage | None:
+        return None if self.index is None else self.index._storage
 
     @property
     def rows(self) -> int:
@@ -89,7 +94,7 @@ class IndexLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.index is not None:
-            self.index.select(torch.arange(self.rows)[indices])
+            self.index.select(torch.arange(self.rows)[torch.as_tensor(indices).cpu()])
 
 
 def holds_every_key(layer: Any, config: Any) -> bool:

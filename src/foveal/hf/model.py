@@ -18,8 +18,8 @@ from foveal.hf.report import LayerStatus, Status
 from foveal.hf.state import NAME, STATE_KEY, Observer, State, decoder_of, state_of
 from foveal.hf.survey import survey
 from foveal.ops.attend import DEFAULT_THRESHOLD
+from foveal.ops.backends import kernel_name, why_no_kernels
 from foveal.ops.checks import check_cache_dtype, check_threshold
-from foveal.ops.native import lib
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,15 +68,15 @@ def status(model: nn.Module) -> Status:
     """Each layer's path, and the reason for any that is exact. Print it for a summary."""
     decoder = decoder_of(model)
     state = state_of(decoder)
-    weights, lapse = weight_format(model), _lapse(decoder)
+    weights, lapse, kernel = weight_format(model), _lapse(decoder), kernel_name(decoder.device)
     unfused = why_not_fused(decoder, None if lapse else state)
     if state is None:
-        return Status(False, None, lib.kernel(), weights, (), unfused, None)
+        return Status(False, None, kernel, weights, (), unfused, None)
     reasons = [reason or lapse for reason in state.reasons]
     layers = (LayerStatus(i, "exact" if why else "index", why) for i, why in enumerate(reasons))
     tally = state.tally
     share = tally.exact / tally.visible if tally.visible else None
-    return Status(True, state.threshold, lib.kernel(), weights, tuple(layers), unfused, share)
+    return Status(True, state.threshold, kernel, weights, tuple(layers), unfused, share)
 
 
 def observe(model: nn.Module, observer: Observer) -> None:
@@ -88,8 +88,8 @@ def _lapse(decoder: PreTrainedModel) -> str | None:
     """What has happened since `enable` to keep every layer from the index."""
     if decoder.config._attn_implementation != NAME:
         return f"attention was switched to {decoder.config._attn_implementation}"
-    if decoder.device.type != "cpu":
-        return f"the model was moved to {decoder.device}"
+    if reason := why_no_kernels(decoder.device):
+        return f"the model was moved, and {reason}"
     if decoder.training and getattr(decoder, "gradient_checkpointing", False):
         return "gradient checkpointing is on"  # Its first pass may run without gradients.
     return None
@@ -134,5 +134,5 @@ def _fit_to_call(cache: DynamicCache, new: Tensor, kwargs: dict[str, Any]) -> No
         cache.reset()
     rows = next((layer.rows for layer in cache.layers if isinstance(layer, IndexLayer)), 0)
     if 0 < rows < len(new) and len(new) % rows == 0:  # Inputs are repeated for beams and samples.
-        order: Any = torch.arange(rows).repeat_interleave(len(new) // rows)
+        order: Any = torch.arange(rows, device=new.device).repeat_interleave(len(new) // rows)
         cache.reorder_cache(order)

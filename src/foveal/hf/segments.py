@@ -17,6 +17,7 @@ from transformers.cache_utils import (
 
 from foveal.errors import FovealError
 from foveal.hf.layers import IndexLayer, length_of
+from foveal.ops.backends.cpu import CpuStorage
 from foveal.ops.index import KVIndex
 from foveal.ops.memory import populate
 from foveal.ops.spans import append_span, export_span
@@ -108,7 +109,8 @@ def make_room(
                 index = _start_index(layer, first[f"layers.{n}.keys"], dtype)
             index._reserve(length + spare)
             coming = slice(len(index) // BLOCK, blocks_for(length))
-            regions += [index._storage.rows[coming], index._storage.codes[coming]]
+            if isinstance(storage := index._storage, CpuStorage):
+                regions += [storage.rows[coming], storage.codes[coming]]
     populate(regions)
 
 

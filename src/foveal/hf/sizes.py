@@ -9,8 +9,9 @@ from transformers.cache_utils import DynamicLayer
 
 from foveal.hf.layers import IndexLayer
 from foveal.hf.state import decoder_of, state_of
+from foveal.ops.backends.cpu import CpuStorage
 from foveal.ops.memory import resident
-from foveal.ops.storage import BLOCK, blocks_for
+from foveal.ops.storage import blocks_for
 
 
 def weight_bytes_per_token(model: Any) -> float:
@@ -44,9 +45,7 @@ def cache_bytes(cache: Any) -> int:
     total = exact_path_bytes(cache)
     for layer in cache.layers:
         if isinstance(layer, IndexLayer) and layer.index is not None:
-            storage, length = layer.index._storage, len(layer.index)
-            total += storage.rows[: blocks_for(length)].nbytes
-            total += storage.codes[: length // BLOCK].nbytes
+            total += layer.index._storage.nbytes(len(layer.index))
     return total
 
 
@@ -61,8 +60,8 @@ class Footprint:
         self._mapped: Counter[int] = Counter()  # Bytes a block, for each array of an index.
         self._plain: list[tuple[float, float]] = []  # Bytes a token, and the most tokens.
         for layer in sample.layers:
-            if isinstance(layer, IndexLayer) and layer.index is not None:
-                storage = layer.index._storage
+            storage = layer.storage if isinstance(layer, IndexLayer) else None
+            if isinstance(storage, CpuStorage):
                 self._mapped.update([storage.rows[0].nbytes, storage.codes[0].nbytes])
                 continue
             times = 1 if type(layer) is DynamicLayer else copies

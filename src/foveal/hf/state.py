@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
-from foveal.ops.attend import Tally
 from foveal.ops.index import KVIndex
+from foveal.ops.storage import Tally
 
 NAME = "foveal"  # In transformers' attention and mask registries.
 

@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixi
 from foveal.hf.attention import Result, is_causal
 from foveal.hf.layers import holds_every_key
 from foveal.hf.masks import binds, build_mask
+from foveal.ops.backends import why_no_kernels
 from foveal.ops.native import lib
 from foveal.ops.storage import DTYPES
 
@@ -75,8 +76,10 @@ def _surveying(decoder: PreTrainedModel) -> Iterator[None]:
 def survey(decoder: PreTrainedModel) -> list[str | None]:
     """For each layer, None if the index can serve it, or else the reason."""
     count = getattr(decoder.config.get_text_config(decoder=True), "num_hidden_layers", 1)
-    if decoder.device.type != "cpu" or decoder.dtype not in DTYPES:
-        return [f"the model computes in {decoder.dtype} on {decoder.device}"] * count
+    if decoder.dtype not in DTYPES:
+        return [f"the model computes in {decoder.dtype}"] * count
+    if reason := why_no_kernels(decoder.device):
+        return [reason] * count
     if not decoder._can_set_attn_implementation():
         return ["the model does not use transformers' attention interface"] * count
     calls: list[_Call] = []
@@ -87,7 +90,7 @@ def survey(decoder: PreTrainedModel) -> list[str | None]:
                 _WatchedLayer() if holds_every_key(layer, decoder.config) else layer
                 for layer in cache.layers
             ]
-            tokens = torch.zeros(1, 2, dtype=torch.long)
+            tokens = torch.zeros(1, 2, dtype=torch.long, device=decoder.device)
             decoder(input_ids=tokens, cache=cache, use_cache=True, foveal_calls=calls)
         except Exception as error:  # Whatever it was, the model's own attention is safe.
             return [f"the model failed under a custom attention function: {error!r}"] * count
@@ -125,4 +128,4 @@ def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
         return "other layers share this layer's keys"
     if call.key.shape != call.value.shape or call.key.shape[-1] > lib.MAX_WIDTH:
         return f"keys of size {call.key.shape[-1]} with values of size {call.value.shape[-1]}"
-    return None
+    return why_no_kernels(call.key.device, call.key.shape[-1])

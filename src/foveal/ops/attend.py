@@ -5,33 +5,18 @@ groups of keys and drops the keys it rules out; here each key has its own bound,
 code, and the keys ruled out are still attended, through their codes.
 """
 
-from dataclasses import dataclass
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from foveal.errors import FovealError
-from foveal.ops.checks import check_query, check_scale, check_threshold, checked_mask
+from foveal.ops.checks import check_scale, check_threshold, checked_lookup
 from foveal.ops.exact import causal_attention, causal_mask
 from foveal.ops.index import KVIndex
-from foveal.ops.native import address, as_rows, lib, view
+from foveal.ops.storage import Tally
 
 DEFAULT_THRESHOLD = 0.01
-
-
-@dataclass
-class Tally:
-    """Counts the pairs of a query and a visible key that the kernels have attended."""
-
-    exact: int = 0
-    visible: int = 0
-    bytes_read: int = 0
-
-    def add(self, exact: int, visible: int, bytes_read: int) -> None:
-        self.exact += exact
-        self.visible += visible
-        self.bytes_read += bytes_read
 
 
 @overload
@@ -97,7 +82,7 @@ def attend(
     if not isinstance(index, KVIndex):
         raise TypeError(f"index must be a foveal.KVIndex, not {type(index).__name__}")
     storage, length = index._storage, len(index)
-    check_query(query, storage.shape)
+    lookup = checked_lookup(query, key_mask, storage, length)
     check_threshold(threshold)
     batch, heads, queries, head_dim = query.shape
     if queries > length:
@@ -106,7 +91,6 @@ def attend(
         )
     scale = head_dim**-0.5 if scale is None else float(scale)
     check_scale(scale)
-    key_mask = checked_mask(key_mask, batch, length)
     exact = query.new_zeros(batch, heads, queries, length, dtype=torch.bool) if audit else None
 
     if torch.is_grad_enabled() and (query.requires_grad or index._graph):
@@ -115,21 +99,4 @@ def attend(
         if exact is not None:
             exact |= causal_mask(range(length - queries, length), key_mask, query.device)
         return out.to(query.dtype), exact
-
-    rows = as_rows(query)
-    out = torch.empty_like(rows)  # Keeps the query's layout, which spares models a transpose.
-    if out.stride(-1) != 1:
-        out = rows.new_empty(rows.shape)
-    counts = lib.attention(
-        storage.handle,
-        length,
-        address(key_mask),
-        view(rows),
-        scale,
-        float(threshold),
-        view(out),
-        address(exact),
-    )
-    if tally is not None:
-        tally.add(*counts)
-    return (out if rows is query else out.to(query.dtype)), exact
+    return storage.attend(lookup, float(threshold), scale, exact, tally), exact

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal.errors import FovealError
-from foveal.ops.storage import DTYPES, Shape
+from foveal.ops.storage import DTYPES, Lookup, Storage
 
 
 def check_tensor(name: str, tensor: Tensor) -> None:
@@ -19,12 +19,17 @@ def check_tensor(name: str, tensor: Tensor) -> None:
         )
     if tensor.dtype not in DTYPES:
         raise FovealError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
-    if not tensor.is_cpu:
-        raise FovealError(f"{name} must be on the CPU, not {tensor.device}")
 
 
-def check_query(query: Tensor, shape: Shape) -> None:
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise FovealError(f"{name} must be on {device}, with the index, not on {tensor.device}")
+
+
+def checked_lookup(query: Tensor, key_mask: Tensor | None, storage: Storage, length: int) -> Lookup:
     check_tensor("query", query)
+    check_device("query", query, storage.device)
+    shape = storage.shape
     batch, heads, _, head_dim = query.shape
     if (batch, head_dim) != (shape.batch, shape.head_dim):
         raise FovealError(
@@ -35,18 +40,21 @@ def check_query(query: Tensor, shape: Shape) -> None:
         raise FovealError(
             f"query has {heads} heads, which is not a multiple of the index's {shape.kv_heads}"
         )
+    return Lookup(query, length, checked_mask(key_mask, storage, length))
 
 
-def checked_mask(key_mask: Tensor | None, batch: int, length: int) -> Tensor | None:
+def checked_mask(key_mask: Tensor | None, storage: Storage, length: int) -> Tensor | None:
     """Returns the mask, contiguous."""
     if key_mask is None:
         return None
     if not isinstance(key_mask, Tensor):
         raise TypeError(f"key_mask must be a tensor, not {type(key_mask).__name__}")
-    if key_mask.dtype != torch.bool or key_mask.shape != (batch, length) or not key_mask.is_cpu:
+    check_device("key_mask", key_mask, storage.device)
+    batch = storage.shape.batch
+    if key_mask.dtype != torch.bool or key_mask.shape != (batch, length):
         raise FovealError(
-            f"key_mask must be bool [{batch}, {length}] on the CPU, True where a key is visible; "
-            f"got {key_mask.dtype} {list(key_mask.shape)} on {key_mask.device}"
+            f"key_mask must be bool [{batch}, {length}], True where a key is visible; "
+            f"got {key_mask.dtype} {list(key_mask.shape)}"
         )
     return key_mask.contiguous()
 

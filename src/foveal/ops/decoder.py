@@ -1,11 +1,14 @@
 """Runs a stack of decoder layers in native code, against their KV indexes."""
 
+from typing import cast
+
 from torch import Tensor
 
-from foveal.ops.attend import Tally
+from foveal.ops.backends.cpu import CpuStorage
 from foveal.ops.checks import checked_mask
 from foveal.ops.index import KVIndex
 from foveal.ops.native import address, lib
+from foveal.ops.storage import Tally
 
 # Vectors in one native call: enough to reuse each weight, few enough to bound the scratch memory.
 CHUNK = 512
@@ -24,13 +27,13 @@ def run_layers(
 ) -> Tensor:
     """Appends the new tokens to each layer's index, and returns the last layer's output.
 
-    indexes: all of one length, and shaped for their layers and the batch
+    indexes: on the CPU's back end, all of one length, and shaped for their layers and the batch
     hidden: float32 [batch, tokens, channels]
     cos, sin: float32 [batch or 1, tokens, head_dim]
     key_mask: bool [batch, earlier tokens + tokens]
     """
     batch, tokens, _ = hidden.shape
-    key_mask = checked_mask(key_mask, batch, len(indexes[0]) + tokens)
+    key_mask = checked_mask(key_mask, indexes[0]._storage, len(indexes[0]) + tokens)
     out = hidden.new_empty(hidden.shape).copy_(hidden)
     step = max(CHUNK // batch, 1)
     total = len(indexes[0]) + tokens
@@ -44,7 +47,7 @@ def run_layers(
         mask = None if key_mask is None else key_mask[:, : length + count].contiguous()
         done = 0
         while True:
-            storages = [index._storage for index in indexes[done:]]
+            storages = [cast(CpuStorage, index._storage) for index in indexes[done:]]
             ran, *counts = lib.run_layers(
                 layers[done:],
                 [storage.handle for storage in storages],

@@ -3,23 +3,24 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal.errors import FovealError
-from foveal.ops.checks import check_cache_dtype, check_query, check_tensor, checked_mask
-from foveal.ops.native import address, as_rows, lib, view
-from foveal.ops.storage import BLOCK, Shape, Storage, blocks_for
+from foveal.ops.backends import storage_class
+from foveal.ops.checks import check_cache_dtype, check_device, check_tensor, checked_lookup
+from foveal.ops.native import lib
+from foveal.ops.storage import BLOCK, Shape, blocks_for
 
 
 class KVIndex:
     """Keys and values, [batch, kv_heads, tokens, head_dim], ready for `attention` and `search`.
 
-    The exact copy is bfloat16 for bfloat16 input and float16 otherwise, unless `cache_dtype` names
-    a type. If a number does not fit, the copy widens to float32; nothing is clamped.
+    On the CPU the exact copy is bfloat16 for bfloat16 input and float16 otherwise, and on other
+    devices it has the input's type, unless `cache_dtype` names one. If a number does not fit, the
+    copy widens to float32; nothing is clamped.
 
     Any number of threads may read an index at once, but none while another changes it.
     """
@@ -36,9 +37,10 @@ class KVIndex:
                 f"keys need at least one row and one head, and a head_dim from 1 to "
                 f"{lib.MAX_WIDTH}; got {list(keys.shape)}"
             )
-        brain = keys.dtype == values.dtype == torch.bfloat16
-        dtype = cache_dtype or (torch.bfloat16 if brain else torch.float16)
-        self._storage = Storage(Shape(batch, kv_heads, head_dim), dtype, 2 * blocks_for(tokens + 1))
+        kind = storage_class(keys.device, head_dim)
+        dtype = cache_dtype or kind.default_dtype(torch.promote_types(keys.dtype, values.dtype))
+        shape = Shape(batch, kv_heads, head_dim)
+        self._storage = kind(shape, dtype, 2 * blocks_for(tokens + 1), keys.device)
         self._length = 0
         # [finished blocks, batch] labels, equal where `select` left rows holding the same block.
         self._lineage = torch.empty(0, batch, dtype=torch.long, device="cpu")
@@ -53,7 +55,8 @@ class KVIndex:
         shape = self._storage.shape
         return (
             f"KVIndex(batch={shape.batch}, kv_heads={shape.kv_heads}, tokens={len(self)}, "
-            f"head_dim={shape.head_dim}, cache_dtype={self.cache_dtype})"
+            f"head_dim={shape.head_dim}, cache_dtype={self.cache_dtype}, "
+            f"backend={self._storage.name})"
         )
 
     @property
@@ -80,8 +83,7 @@ class KVIndex:
             graph = torch.cat([before[0], keys], 2), torch.cat([before[1], values], 2)
         length = self._length + keys.shape[2]
         self._reserve(length)
-        keys, values = as_rows(keys), as_rows(values)
-        while not lib.append(self._storage.handle, self._length, view(keys), view(values)):
+        while not self._storage.write(self._length, keys, values):
             self._widen()
         self._length = length
         self._graph = graph if torch.is_grad_enabled() else None
@@ -97,24 +99,18 @@ class KVIndex:
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Makes the batch these rows, in order. They may repeat, as beams do."""
-        old = self._storage
         chosen = self._checked_rows(rows)
-        batch, finished = old.shape.batch, self._length // BLOCK
+        batch, finished = self._storage.shape.batch, self._length // BLOCK
         identity = torch.arange(batch, device="cpu")
         fresh = identity.expand(finished - len(self._lineage), batch)
-        lineage = torch.cat([self._lineage, fresh])
-        self._lineage = lineage[:, chosen]
+        before = torch.cat([self._lineage, fresh])
+        after, differs = before[:, chosen], None
         if len(chosen) == batch:
-            # Beams share most of their past, so only the blocks that differ are copied.
-            differs = torch.cat([self._lineage != lineage, (chosen != identity)[None]])
-            block, row = differs[: blocks_for(self._length)].nonzero(as_tuple=True)
-            old.rows[block, row] = old.rows[block, chosen[row]]
-            old.codes[block, row] = old.codes[block, chosen[row]]
-        else:
-            used = blocks_for(self._length)
-            self._storage = Storage(replace(old.shape, batch=len(chosen)), old.dtype, old.blocks)
-            torch.index_select(old.rows[:used], 1, chosen, out=self._storage.rows[:used])
-            torch.index_select(old.codes[:used], 1, chosen, out=self._storage.codes[:used])
+            # Beams share most of their past, so only the blocks that differ need be copied.
+            differs = torch.cat([after != before, (chosen != identity)[None]])
+            differs = differs[: blocks_for(self._length)]
+        self._storage = self._storage.select(self._length, chosen, differs)
+        self._lineage = after
         self._map_graph(lambda tensor: tensor[chosen])
 
     def search(self, query: Tensor, min_score: float, *, key_mask: Tensor | None = None) -> Tensor:
@@ -124,16 +120,11 @@ class KVIndex:
         key_mask: bool [batch, keys], True where a key is visible
         Returns bool [batch, query heads, queries, keys].
         """
-        storage, length = self._storage, self._length
-        check_query(query, storage.shape)
-        key_mask = checked_mask(key_mask, storage.shape.batch, length)
+        lookup = checked_lookup(query, key_mask, self._storage, self._length)
         if math.isnan(min_score):
             raise FovealError("min_score must be a number, not NaN")
-        hits = torch.zeros(*query.shape[:3], length, dtype=torch.bool, device="cpu")
-        rows = as_rows(query)
-        lib.search(
-            storage.handle, length, address(key_mask), view(rows), float(min_score), address(hits)
-        )
+        hits = query.new_zeros(*query.shape[:3], self._length, dtype=torch.bool)
+        self._storage.search(lookup, float(min_score), hits)
         return hits
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -162,6 +153,8 @@ class KVIndex:
     def _check_pair(self, keys: Tensor, values: Tensor) -> None:
         check_tensor("keys", keys)
         check_tensor("values", values)
+        check_device("keys", keys, self._storage.device)
+        check_device("values", values, self._storage.device)
         if keys.shape != values.shape:
             raise FovealError(
                 f"keys {list(keys.shape)} and values {list(values.shape)} must have one shape"

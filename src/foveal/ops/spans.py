@@ -33,13 +33,7 @@ def append_span(index: KVIndex, keys: Tensor, values: Tensor, codes: Tensor) -> 
     tail = head + blocks * BLOCK
     if head:
         index.append(keys[:, :, :head], values[:, :, :head])
-    storage = index._storage
-    rows, dim = storage.rows[first : first + blocks], storage.shape.head_dim
-    for part, tensor in enumerate((keys, values)):
-        whole = tensor[:, :, head:tail].unflatten(2, (blocks, BLOCK))
-        rows[:, :, :, part, :, :dim] = whole.permute(2, 0, 1, 3, 4)
-    rows[..., dim:] = 0
-    storage.codes[first : first + blocks] = codes
+    index._storage.put_blocks(first, keys[:, :, head:tail], values[:, :, head:tail], codes)
     index._length = start + tail
     if tail < count:
         index.append(keys[:, :, tail:], values[:, :, tail:])

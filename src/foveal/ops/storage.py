@@ -1,11 +1,12 @@
-"""The memory behind an index. native/layout.h gives the layout of its bytes."""
+"""What holds an index's rows and codes, and computes with them. Each back end has its own."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from foveal.ops.memory import allocate
 from foveal.ops.native import lib
 
 BLOCK = lib.BLOCK
@@ -28,40 +29,85 @@ class Shape:
         return -(-self.head_dim // lib.WIDTH_UNIT) * lib.WIDTH_UNIT
 
 
-class Storage:
-    """Room for a fixed number of blocks. Blocks come first, so spare room is never touched.
+@dataclass
+class Tally:
+    """Counts the pairs of a query and a visible key that the CPU's kernels have attended."""
 
-    rows: [blocks, batch, kv_heads, 2, BLOCK, width], the exact keys and values.
-    codes: uint8 [blocks, batch, kv_heads, record bytes], valid for finished blocks.
+    exact: int = 0
+    visible: int = 0
+    bytes_read: int = 0
+
+    def add(self, exact: int, visible: int, bytes_read: int) -> None:
+        self.exact += exact
+        self.visible += visible
+        self.bytes_read += bytes_read
+
+
+@dataclass(slots=True)
+class Lookup:
+    """A checked query, [batch, query heads, queries, head_dim], and the keys that it can see."""
+
+    query: Tensor
+    length: int
+    key_mask: Tensor | None  # Contiguous bool [batch, length].
+
+
+class Storage(ABC):
+    """Room for a fixed number of blocks. Callers have checked every argument.
+
+    codes: uint8 [blocks, batch, kv_heads, record bytes], valid for finished blocks. Every back end
+    that keeps any lays them out as native/layout.h says, so that a saved cache moves between them.
     """
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int) -> None:
-        self.shape, self.dtype, self.blocks = shape, dtype, blocks
-        outer = (blocks, shape.batch, shape.kv_heads)
-        self.rows = allocate((*outer, 2, BLOCK, shape.width), dtype)
-        self.codes = allocate((*outer, lib.record_bytes(shape.width)), torch.uint8)
-        offsets = torch.arange(blocks, device="cpu") * (self.rows.stride(0) * dtype.itemsize)
-        self._pages = offsets + self.rows.data_ptr()
-        self.handle = lib.Index(
-            self._pages.data_ptr(),
-            self.codes.data_ptr(),
-            DTYPES.index(dtype),
-            shape.batch,
-            shape.kv_heads,
-            shape.head_dim,
-            shape.width,
-        )
+    name: ClassVar[str]
+    codes: Tensor
 
-    def copy(self, length: int, *, blocks: int, dtype: torch.dtype) -> "Storage":
-        """The first `length` tokens in new room, of the same type or a wider one."""
-        other = Storage(self.shape, dtype, blocks)
-        other.rows[: blocks_for(length)] = self.rows[: blocks_for(length)]
-        other.codes[: length // BLOCK] = self.codes[: length // BLOCK]
-        return other
+    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int, device: torch.device) -> None:
+        self.shape, self.dtype, self.blocks, self.device = shape, dtype, blocks, device
 
+    @staticmethod
+    def default_dtype(given: torch.dtype) -> torch.dtype:
+        """The type in which to keep rows that come as `given`."""
+        return torch.bfloat16 if given == torch.bfloat16 else torch.float16
+
+    @abstractmethod
+    def write(self, start: int, keys: Tensor, values: Tensor) -> bool:
+        """Stores tokens from `start` on and codes the blocks they finish. False on overflow."""
+
+    @abstractmethod
+    def put_blocks(self, first: int, keys: Tensor, values: Tensor, codes: Tensor) -> None:
+        """Stores whole blocks whose codes are known, from block `first` on."""
+
+    @abstractmethod
     def gather(self, start: int, stop: int, part: int) -> Tensor:
         """A copy of the keys (part 0) or values (1), [batch, kv_heads, stop - start, head_dim]."""
-        first, skipped = divmod(start, BLOCK)
-        rows = self.rows[first : blocks_for(stop), :, :, part, :, : self.shape.head_dim]
-        joined = rows.permute(1, 2, 0, 3, 4).clone(memory_format=torch.contiguous_format)
-        return joined.flatten(2, 3)[:, :, skipped : skipped + stop - start]
+
+    @abstractmethod
+    def copy(self, length: int, *, blocks: int, dtype: torch.dtype) -> "Storage":
+        """The first `length` tokens in new room, of the same type or a wider one."""
+
+    @abstractmethod
+    def select(self, length: int, chosen: Tensor, differs: Tensor | None) -> "Storage":
+        """The storage whose rows are these. It may be this one, changed.
+
+        differs: where the batch keeps its size, bool [blocks, batch], True for blocks that change
+        """
+
+    @abstractmethod
+    def attend(
+        self,
+        lookup: Lookup,
+        threshold: float,
+        scale: float,
+        exact: Tensor | None,
+        tally: Tally | None,
+    ) -> Tensor:
+        """`foveal.attention`. It marks the keys attended exactly in `exact`, which starts False."""
+
+    @abstractmethod
+    def search(self, lookup: Lookup, min_score: float, hits: Tensor) -> None:
+        """`KVIndex.search`, into `hits`, which starts False."""
+
+    @abstractmethod
+    def nbytes(self, length: int) -> int:
+        """The memory that holds `length` tokens."""

@@ -1,0 +1,78 @@
+"""What CUDA and MPS tensors get by default, run here on CPU tensors."""
+
+import math
+import sys
+
+import pytest
+import torch
+
+import foveal
+from foveal.ops import backends
+
+from helpers.tensors import check_promise, gaussian, true_scores, visibility
+
+pytestmark = pytest.mark.filterwarnings("ignore:Foveal is using exact attention")
+
+
+@pytest.fixture
+def sdpa(monkeypatch):
+    monkeypatch.setattr(backends, "why_no_kernels", lambda *_: "this is a test")
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("queries", [0, 1, 7, 600])
+def test_attention_is_exact(sdpa, queries, masked):
+    query, keys, values = gaussian(batch=2, queries=queries, length=600, dim=24)
+    key_mask = None
+    if masked:
+        key_mask = torch.arange(600) >= torch.tensor([[0], [130]])
+        keys[1, :, :130] = values[1, :, :130] = math.nan
+    with pytest.warns(UserWarning, match="exact attention: this is a test"):
+        index = foveal.KVIndex(keys, values)
+    _, error, exact = check_promise(query, index, key_mask=key_mask)
+    assert (error < 1e-5).all()
+    assert torch.equal(exact, visibility(query, keys, key_mask))
+
+
+def test_edits_and_search(sdpa):
+    query, keys, values = gaussian(batch=3, length=900)
+    index = foveal.KVIndex(keys[:, :, :10], values[:, :, :10])
+    index.append(keys[:, :, 10:], values[:, :, 10:])
+    index.select([2, 0, 0])
+    index.truncate(800)
+    index.select([1, 0])
+    assert torch.equal(index.keys, keys[[0, 2], :, :800])
+    assert torch.equal(index.values, values[[0, 2], :, :800])
+    key_mask = torch.rand(2, 800) < 0.5
+    expected = (true_scores(query[:2], index.keys) >= 9) & key_mask[:, None, None]
+    assert torch.equal(index.search(query[:2], 9, key_mask=key_mask), expected)
+
+
+def test_a_narrower_type_widens_on_overflow(sdpa):
+    _, keys, values = gaussian(length=10)
+    index = foveal.KVIndex(keys, values, cache_dtype=torch.float16)
+    assert index.cache_dtype == torch.float16
+    index.append(keys, values * 1e6)
+    assert torch.equal(index.values[:, :, 10:], values * 1e6)
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "head_dim", "reason"),
+    [
+        ("", "cuda:0", 64, "set FOVEAL_TRITON=1"),
+        ("1", "cuda:0", 512, "up to 256"),
+        ("1", "mps", 64, "no kernels for tensors on mps"),
+    ],
+)
+def test_gpus_are_exact_unless_asked(monkeypatch, setting, device, head_dim, reason):
+    monkeypatch.setenv("FOVEAL_TRITON", setting)
+    with pytest.warns(UserWarning, match=reason):
+        assert backends.storage_class(torch.device(device), head_dim).name == "sdpa"
+
+
+@pytest.mark.parametrize(("setting", "message"), [("1", "gpu extra"), ("yes", "0 or 1")])
+def test_an_opt_in_that_cannot_work_says_why(monkeypatch, setting, message):
+    monkeypatch.setenv("FOVEAL_TRITON", setting)
+    monkeypatch.setitem(sys.modules, "foveal.ops.backends.gpu", None)
+    with pytest.raises(ValueError, match=message):
+        backends.storage_class(torch.device("cuda:0"), 64)
