@@ -30,7 +30,11 @@
 
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 #define FOVEAL_LAMBDA __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define FOVEAL_UNROLL  // The same accesses, and minutes less to compile.
+#else
 #define FOVEAL_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace foveal::FOVEAL_TARGET {
 
