@@ -8,7 +8,7 @@ EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --ed
 # Most tests keep one core busy, so two run at once, with idle threads asleep instead of spinning.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install test test-slow demo lint format sanitize cross clean
+.PHONY: install test test-slow test-triton demo lint format sanitize cross clean
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,12 @@ test: install
 # A Ray cluster, and the server under load.
 test-slow: install
 	$(PYTEST) -m slow
+
+# The GPU's kernels in Triton's interpreter, which is too slow for the larger recall tests.
+test-triton: install
+	TRITON_INTERPRET=1 $(PYTEST) tests/ops/backends/test_gpu.py
+	TRITON_INTERPRET=1 FOVEAL_TRITON=1 $(PYTEST) -W ignore::RuntimeWarning tests/ops/test_recall.py \
+		-k "portable and not (gaussian or edits or hostile or most_keys or cancel)"
 
 demo: install
 	$(BIN)/python examples/python_reference.py | $(BIN)/foveal ask - --model $(DEMO_MODEL) \
