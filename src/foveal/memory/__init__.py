@@ -1,0 +1,1 @@
+"""Methods for contexts, experts and examples that outgrow memory. docs/methods.md lists them."""
