@@ -1,8 +1,9 @@
 """Real keys and a timer, for the benchmarks."""
 
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,13 @@ def capture(model: str, tokens: int) -> Layers:
         FOLDER.mkdir(parents=True, exist_ok=True)
         torch.save(record_attention(model, ids[:, :tokens], torch.float32), file)
     return torch.load(file)
+
+
+def drop_from_page_cache(files: Iterable[Path]) -> None:
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -2,12 +2,13 @@
 #include <atomic>
 
 #include "dispatch.h"
-#include "ops.h"
+#include "paged.h"
 #include "threads.h"
 
 namespace foveal {
 
 bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor& values) {
+  if (index.pager) return append_paged(index, length, keys, values);
   const Kernels& kernel = kernels();
   const int64_t end = length + keys.tokens, heads = int64_t(index.batch) * index.kv_heads;
   const int64_t first_block = length / kBlock, blocks = blocks_for(end) - first_block;

@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "dispatch.h"
+#include "paged.h"
+#include "pager.h"
 #include "threads.h"
 #include "tiles.h"
 
@@ -22,6 +24,10 @@ constexpr int kMinScanPieces = 3;
 constexpr int kMinScanBlocks = 2;
 constexpr int kSpanBlocks = 16;     // That are summed apart, so that any thread may take them.
 constexpr float kCoarseValues = 4;  // Times the median value step.
+
+bool is_coded(const Call& call, int64_t position) {
+  return call.threshold > 0 && position >= kDenseBefore;
+}
 
 // A tile with the memory to run it.
 struct Job {
@@ -46,19 +52,15 @@ struct alignas(64) SplitJob {
 
 class Attention {
  public:
-  Attention(const Keys& keys, const Tensor& query, float scale, float threshold, const Tensor& out,
-            bool* exact)
-      : keys_(keys),
-        query_(query),
-        out_(out),
-        exact_(exact),
-        scale_(float(scale * M_LOG2E)),
-        threshold_(threshold),
-        group_(int(query.heads / keys.index.kv_heads)),
-        start_(keys.length - query.tokens),
-        visible_(visible_sets(keys)) {
-    for (int64_t first = start_; first < keys.length; first = tiles_.back().end) {
-      tiles_.push_back({first, tile_end(first)});
+  Attention(const Call& call, Range heads, Range positions)
+      : call_(call),
+        heads_(heads),
+        scale_(float(call.scale * M_LOG2E)),
+        group_(int(query_.heads / keys_.index.kv_heads)),
+        start_(keys_.length - query_.tokens),
+        visible_(visible_sets(keys_)) {
+    for (int64_t first = positions.begin; first < positions.end; first = tiles_.back().end) {
+      tiles_.push_back({first, std::min(tile_end(call, first), positions.end)});
     }
     // The longest go first, so that the threads finish together.
     std::reverse(tiles_.begin(), tiles_.end());
@@ -66,7 +68,7 @@ class Attention {
 
   Counts run() {
     const int threads = thread_count();
-    const int64_t jobs = int64_t(tiles_.size()) * keys_.index.batch * keys_.index.kv_heads;
+    const int64_t jobs = int64_t(tiles_.size()) * (heads_.end - heads_.begin);
     const int64_t wanted = std::max<int64_t>(kMinScanPieces, (4 * threads + jobs - 1) / jobs);
     const int pieces = int(std::clamp<int64_t>(start_ / kBlock / kMinScanBlocks, 1, wanted));
     const bool uneven = threads > 1 && pieces > 1 && jobs < kAmpleJobsPerThread * threads;
@@ -103,27 +105,19 @@ class Attention {
   }
 
  private:
-  bool is_coded(int64_t position) const { return threshold_ > 0 && position >= kDenseBefore; }
-
-  int64_t tile_end(int64_t first) const {
-    const int64_t end = first + std::max((is_coded(first) ? kCodedRows : kDenseRows) / group_, 1);
-    if (is_coded(first)) return std::min({end, keys_.length, (first / kBlock + 1) * kBlock});
-    return std::min({end, keys_.length, threshold_ > 0 ? kDenseBefore : end});
-  }
-
   Job make_job(int64_t number, Carver& carver) const {
     const Range positions = tiles_[number % tiles_.size()];
     const int width = keys_.index.width;
     Job job{};
     Tile& tile = job.tile;
     tile.index = &keys_.index;
-    tile.head = number / tiles_.size();
+    tile.head = heads_.begin + number / tiles_.size();
     tile.first = positions.begin;
     tile.positions = int(positions.end - positions.begin);
     tile.group = group_;
     tile.visible = visible_.data() + tile.head / keys_.index.kv_heads * blocks_for(keys_.length);
-    tile.threshold = threshold_;
-    job.coded = is_coded(tile.first);
+    tile.threshold = call_.threshold;
+    job.coded = is_coded(call_, tile.first);
     job.blocks = job.coded ? tile.first / kBlock : blocks_for(positions.end);
     job.spans = int((job.blocks + kSpanBlocks - 1) / kSpanBlocks);
     allocate(tile, job.coded ? job.blocks : 0, carver);
@@ -200,9 +194,10 @@ class Attention {
   }
 
   void finish(const Job& job) {
+    if (keys_.index.pager && keys_.index.pager->overflowed(job.tile.head)) return;
     for (int row = 0; row < job.rows(); ++row) {
       write_output(job, row);
-      if (exact_) mark_exact(job, row);
+      if (call_.exact) mark_exact(job, row);
     }
     count(job);
   }
@@ -211,9 +206,9 @@ class Attention {
   void write_output(const Job& job, int row) const {
     const Index& index = keys_.index;
     const Tile& tile = job.tile;
-    float* out =
-        out_.row(tile.head / index.kv_heads, tile.head % index.kv_heads * group_ + row % group_,
-                 tile.first - start_ + row / group_);
+    float* out = call_.out.row(tile.head / index.kv_heads,
+                               tile.head % index.kv_heads * group_ + row % group_,
+                               tile.first - start_ + row / group_);
     float top = std::numeric_limits<float>::lowest(), sum = 0;
     for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
     std::fill_n(out, index.dim, 0.f);
@@ -230,7 +225,7 @@ class Attention {
 
   void mark_exact(const Job& job, int row) const {
     const Tile& tile = job.tile;
-    bool* marks = audit_row(exact_, tile, query_, tile.first - start_, row, keys_.length);
+    bool* marks = audit_row(call_.exact, tile, query_, tile.first - start_, row, keys_.length);
     if (job.coded) {
       const Picks& picks = tile.picks[row / group_];
       for (int64_t i = 0; i < picks.count; ++i) marks[picks.tokens[i]] = true;
@@ -268,10 +263,11 @@ class Attention {
   }
 
   const Kernels& kernel_ = kernels();
-  const Keys& keys_;
-  const Tensor &query_, &out_;
-  bool* const exact_;
-  const float scale_, threshold_;
+  const Call& call_;
+  const Keys& keys_ = call_.keys;
+  const Tensor& query_ = call_.query;
+  const Range heads_;
+  const float scale_;
   const int group_;
   const int64_t start_;  // The first query's position.
   const std::vector<KeySet> visible_;
@@ -284,10 +280,25 @@ class Attention {
 
 }  // namespace
 
+int64_t tile_end(const Call& call, int64_t first) {
+  const int group = int(call.query.heads / call.keys.index.kv_heads);
+  const bool coded = is_coded(call, first);
+  const int64_t end = first + std::max((coded ? kCodedRows : kDenseRows) / group, 1);
+  if (coded) return std::min({end, call.keys.length, (first / kBlock + 1) * kBlock});
+  return std::min({end, call.keys.length, call.threshold > 0 ? kDenseBefore : end});
+}
+
+Counts attend_part(const Call& call, Range heads, Range positions) {
+  return Attention(call, heads, positions).run();
+}
+
 Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
                  const Tensor& out, bool* exact) {
   if (query.tokens == 0) return {};
-  return Attention(keys, query, scale, threshold, out, exact).run();
+  const Call call{keys, query, scale, threshold, out, exact};
+  if (keys.index.pager) return attention_paged(call);
+  return attend_part(call, {0, int64_t(keys.index.batch) * keys.index.kv_heads},
+                     {keys.length - query.tokens, keys.length});
 }
 
 }  // namespace foveal

@@ -89,12 +89,9 @@ bool add_attention(const Layer& layer, const Index& index, const Step& step, Cou
   }
 
   float* attended = floats(memory.attended, vectors * query_size);
-  const Counts seen = attention(
-      {index, step.length + step.tokens, step.mask}, heads_at(qkv, query_size, stride),
-      layer.attention_scale, step.threshold, heads_at(attended, query_size, query_size), nullptr);
-  counts.exact += seen.exact;
-  counts.visible += seen.visible;
-  counts.bytes += seen.bytes;
+  counts += attention({index, step.length + step.tokens, step.mask},
+                      heads_at(qkv, query_size, stride), layer.attention_scale, step.threshold,
+                      heads_at(attended, query_size, query_size), nullptr);
 
   const Inputs mixed(layer.output, vectors, memory.inputs);
   mixed.set_all(attended);

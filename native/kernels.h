@@ -30,9 +30,14 @@ struct Summaries {
 // The keys that one position's group of heads attends exactly.
 struct Picks {
   uint32_t* tokens;
-  float* scores;  // [group][stride]
+  uint32_t* places;  // Their rows in the index's pages: `tokens` itself, unless it has a pager.
+  float* scores;     // [group][stride]
   int64_t count, stride;
 };
+
+// For an index with a pager: brings the tokens' rows into its pages, and writes their places.
+void fetch_rows(const Index&, int64_t head, const uint32_t* tokens, int64_t count,
+                uint32_t* places);
 
 // Neighbouring positions of one KV head. They share loads, never picks.
 // Row position * group + g is head g of the group at that position.

@@ -15,6 +15,8 @@ constexpr int kMaxWidth = 1024;
 
 enum class Storage : int { kFloat16, kBFloat16, kFloat32 };
 
+class Pager;
+
 struct Index {
   // The address of each block's exact rows, [heads][keys, values][kBlock][width]. Kernels reach
   // exact rows only through this table, so the blocks may live anywhere.
@@ -22,6 +24,7 @@ struct Index {
   uint8_t* codes;  // One record for each finished block, [blocks][heads].
   Storage storage;
   int batch, kv_heads, dim, width;
+  Pager* pager = nullptr;  // If the exact rows are in files; pager.h then describes the pages.
 };
 
 struct alignas(64) BlockHeader {
@@ -80,6 +83,15 @@ static inline Record record_at(const Index& index, int64_t head, int64_t block) 
   r.value_step = r.value_min + width;
   r.value_codes = reinterpret_cast<uint8_t*>(r.value_step + width);
   return r;
+}
+
+// A code of a nibble matrix, which kernels/nibbles.h describes, is at this byte, shifted by at & 4.
+static inline int nibble_byte(int depth, int output, int at) {
+  return (output / 16 * (depth / 8) + at / 8) * 64 + output % 16 * 4 + at % 4;
+}
+
+static inline int nibble_at(const uint8_t* matrix, int depth, int output, int at) {
+  return matrix[nibble_byte(depth, output, at)] >> (at & 4) & kLevels;
 }
 
 // `head` counts through the batch: row * kv_heads + head.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "layout.h"
+#include "kernels.h"
 
 namespace foveal {
 
@@ -31,6 +31,10 @@ struct Keys {
 struct Counts {
   int64_t exact, visible;  // Pairs of a key and a query head at a position.
   int64_t bytes;           // Read from the index.
+
+  void operator+=(const Counts& other) {
+    exact += other.exact, visible += other.visible, bytes += other.bytes;
+  }
 };
 
 // Stores keys and values after the first `length` tokens, and codes the blocks they finish.
@@ -42,7 +46,23 @@ bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor
 Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
                  const Tensor& out, bool* exact);
 
+// The arguments of `attention`.
+struct Call {
+  const Keys& keys;
+  const Tensor& query;
+  float scale, threshold;
+  const Tensor& out;
+  bool* exact;
+};
+
+// Where the tile of positions that starts at `first` ends.
+int64_t tile_end(const Call& call, int64_t first);
+
+// Does some heads and positions of a call, but skips a head whose pager overflows.
+Counts attend_part(const Call& call, Range heads, Range positions);
+
 // Marks the keys with q.k >= min_score in `hits`, which is shaped and zeroed like `exact`.
+// The index has no pager.
 void search(const Keys& keys, const Tensor& query, double min_score, bool* hits);
 
 }  // namespace foveal

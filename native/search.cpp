@@ -15,19 +15,12 @@ void search(const Keys& keys, const Tensor& query, double min_score, bool* hits)
   shape.index = &index;
   shape.positions = 1;
   shape.group = int(query.heads / index.kv_heads);
-  Carver measure;
-  allocate(shape, blocks, measure);
-  const int threads = thread_count();
   Workspace workspace;
-  std::byte* memory = workspace.reserve(threads * measure.used());
-
-  parallel_for(query.tokens * index.batch * index.kv_heads, threads, [&](int64_t task, int worker) {
+  const int64_t tasks = query.tokens * index.batch * index.kv_heads;
+  with_tiles(shape, blocks, tasks, workspace, [&](Tile& tile, int64_t task) {
     const int64_t token = task % query.tokens;
-    Tile tile = shape;
     tile.head = task / query.tokens;
     tile.visible = visible.data() + tile.head / index.kv_heads * blocks;
-    Carver carver(memory + worker * measure.used(), measure.used());
-    allocate(tile, blocks, carver);
     load_queries(tile, query, token, 1.f);
     kernel.scan(tile, {0, keys.length / kBlock});
     for (int row = 0; row < tile.group; ++row) {

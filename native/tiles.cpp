@@ -40,8 +40,9 @@ void allocate(Tile& tile, int64_t blocks, Carver& carver) {
   const int64_t stride = (blocks + 1) * kBlock + kMaxLanes;
   tile.picks = carver.take<Picks>(tile.positions);
   for (int position = 0; position < tile.positions; ++position) {
-    const Picks picks{carver.take<uint32_t>(stride), carver.take<float>(tile.group * stride), 0,
-                      stride};
+    uint32_t* tokens = carver.take<uint32_t>(stride);
+    const Picks picks{tokens, tile.index->pager ? carver.take<uint32_t>(stride) : tokens,
+                      carver.take<float>(tile.group * stride), 0, stride};
     if (tile.picks) tile.picks[position] = picks;
   }
 }

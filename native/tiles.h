@@ -5,6 +5,7 @@
 
 #include "kernels.h"
 #include "ops.h"
+#include "threads.h"
 #include "workspace.h"
 
 namespace foveal {
@@ -14,6 +15,21 @@ std::vector<KeySet> visible_sets(const Keys& keys);
 
 // Gives a tile its buffers. It is sized to scan `blocks` blocks, which may be none.
 void allocate(Tile& tile, int64_t blocks, Carver& carver);
+
+// Calls body(tile, task) in parallel, each with a copy of `shape` that can scan `blocks` blocks.
+template <class Body>
+void with_tiles(Tile shape, int64_t blocks, int64_t tasks, Workspace& workspace, Body body) {
+  Carver measure;
+  allocate(shape, blocks, measure);
+  const int threads = thread_count();
+  std::byte* memory = workspace.reserve(threads * measure.used());
+  parallel_for(tasks, threads, [&](int64_t task, int worker) {
+    Tile tile = shape;
+    Carver carver(memory + worker * measure.used(), measure.used());
+    allocate(tile, blocks, carver);
+    body(tile, task);
+  });
+}
 
 // Copies the tile's queries, from token `first` of `query` on, multiplied by `scale`.
 void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale);

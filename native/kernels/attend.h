@@ -21,7 +21,7 @@ inline void attend_picks(const Tile& tile, Range blocks, const Partial& out) {
             sum(exponentiate(picks.scores + g * picks.stride + start, count,
                              tile.maxima[first_row + g], out.scratch + g * kBlock));
       }
-      add_exact_values(tile, picks.tokens + start, count, out.scratch,
+      add_exact_values(tile, picks.places + start, count, out.scratch,
                        out.total + first_row * tile.index->width);
     }
   }

@@ -14,8 +14,7 @@ constexpr float kMidCode = kLevels / 2.f;
 
 // The matrix must start as zeros.
 inline void set_nibble(uint8_t* matrix, int depth, int output, int at, int code) {
-  const int line = output / 16 * (depth / 8) + at / 8;
-  matrix[line * 64 + output % 16 * 4 + at % 4] |= code << (at & 4);
+  matrix[nibble_byte(depth, output, at)] |= code << (at & 4);
 }
 
 // Sums may stay in 16 bits until the end, so the magnitudes of the int8 at depths 0 and 1 modulo 4

@@ -88,8 +88,12 @@ class Selection {
   }
 
   void score_new_picks() {
-    score_exactly(tile_, position_, picks_.tokens + scored_, picks_.count - scored_,
-                  picks_.scores + scored_, picks_.stride);
+    const int64_t count = picks_.count - scored_;
+    uint32_t* places = picks_.places + scored_;
+    if (tile_.index->pager) {
+      fetch_rows(*tile_.index, tile_.head, picks_.tokens + scored_, count, places);
+    }
+    score_exactly(tile_, position_, places, count, picks_.scores + scored_, picks_.stride);
     scored_ = picks_.count;
   }
 
@@ -163,7 +167,7 @@ class Selection {
       constexpr int kCount = sizeof(Bits) / sizeof(T);
       Bits peak = {};
       for (int64_t i = 0; i < picks_.count; ++i) {
-        const T* key = key_row<T>(index, tile_.head, picks_.tokens[i]);
+        const T* key = key_row<T>(index, tile_.head, picks_.places[i]);
         for (int c = 0; c < index.width; c += kCount) {
           const Bits bits = read<Bits>(key + c) & MagnitudeBits<sizeof(T)>::kMask;
           peak = bits > peak ? bits : peak;

@@ -1,6 +1,6 @@
 if(FOVEAL_PYTHON)
   # Its own supported_kernels() keeps the linker from taking the one in the library.
-  nanobind_add_module(faulty NB_SUPPRESS_WARNINGS faulty.cpp ../../native/module.cpp)
+  nanobind_add_module(faulty NB_SUPPRESS_WARNINGS faulty.cpp ${bindings})
   target_link_libraries(faulty PRIVATE core)
 else()
   # Static, so that the emulator needs no libraries of the other architecture.

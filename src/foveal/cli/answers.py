@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from foveal.cli import options
 from foveal.cli.console import note, printable
 from foveal.cli.progress import SessionProgress
+from foveal.settings import parse_size
 
 if TYPE_CHECKING:
     from foveal.engine.session import Answer, Session
@@ -21,6 +22,7 @@ class Setup:
     threshold: float
     threads: int | None
     as_json: bool
+    memory: str | None = None
 
     def open(
         self,
@@ -30,6 +32,7 @@ class Setup:
         cache: bool,
         progress: SessionProgress,
     ) -> "Session":
+        memory = None if self.memory is None else parse_size("--memory", self.memory)
         documents = options.documents(files, encoding)  # Mistakes here need not wait for torch.
         self.threads = options.start_torch(self.threads)
         from foveal.engine.session import Session
@@ -42,6 +45,7 @@ class Setup:
             threshold=self.threshold,
             cache=cache,
             on_progress=progress.update,
+            memory=memory,
         )
 
     @property

@@ -25,13 +25,14 @@ def ask(
     system: options.System = None,
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
+    memory: options.Memory = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about documents."""
     if not question.strip():
         raise FovealError("the question is empty")
-    setup = Setup(model, weights, threshold, threads, as_json)
+    setup = Setup(model, weights, threshold, threads, as_json, memory)
     with closing(SessionProgress()) as progress:
         session = setup.open(files, encoding, system, not no_cache, progress)
         answer = session.ask(

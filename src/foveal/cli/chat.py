@@ -41,6 +41,7 @@ def chat(
     system: options.System = None,
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
+    memory: options.Memory = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -49,7 +50,7 @@ def chat(
 
     if "-" in (files or ()):
         raise FovealError("chat reads its questions from standard input; give documents as files")
-    setup, failed = Setup(model, weights, threshold, threads, as_json), False
+    setup, failed = Setup(model, weights, threshold, threads, as_json, memory), False
     with closing(SessionProgress()) as progress:
         session = setup.open(files or (), encoding, system, not no_cache, progress)
         session.read()

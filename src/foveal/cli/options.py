@@ -49,6 +49,13 @@ Encoding = Annotated[str | None, typer.Option(help="Of text files.  [default: de
 NoCache = Annotated[
     bool, typer.Option("--no-cache", help="Neither use the prefix store nor add to it.")
 ]
+Memory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most memory for the cache, such as 600MB; exact rows then stay in a file.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

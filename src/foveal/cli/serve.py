@@ -8,8 +8,8 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import note
-from foveal.engine.sizes import parse_size
 from foveal.errors import FovealError
+from foveal.settings import parse_size
 
 
 def serve(

@@ -22,6 +22,7 @@ from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
 from foveal.ops.attend import DEFAULT_THRESHOLD
 from foveal.ops.checks import check_cache_dtype, check_threshold
+from foveal.settings import memory_size
 
 WEIGHTS = ("int8", "float32")
 _QUICK_CHARACTERS, _PIECE_CHARACTERS = 1_000_000, 50_000
@@ -104,13 +105,18 @@ class Checkpoint:
             )
 
     def model(
-        self, weights: str, threshold: float, cache_dtype: torch.dtype | None = None
+        self,
+        weights: str,
+        threshold: float,
+        cache_dtype: torch.dtype | None = None,
+        memory: int | str | None = None,
     ) -> PreTrainedModel:
         check_settings(weights, threshold)
         check_cache_dtype(cache_dtype)
+        memory = memory_size(memory)
         with self._explained("weights"):
             model = load_fast(self.name, int8=weights == "int8")
-        return enable(model, threshold=threshold, cache_dtype=cache_dtype)
+        return enable(model, threshold=threshold, cache_dtype=cache_dtype, memory=memory)
 
     def plain_model(self) -> PreTrainedModel:
         """The unmodified model, in float32."""
@@ -149,13 +155,14 @@ def load(
     weights: Literal["int8", "float32"] = "int8",
     threshold: float = DEFAULT_THRESHOLD,
     cache_dtype: torch.dtype | None = None,
+    memory: int | str | None = None,
 ) -> PreTrainedModel:
     """Opens a causal LM in the fastest set-up for this CPU, enabled and frozen.
 
     int8 weights are rounded a tensor at a time while loading, with no calibration; "float32" keeps
     the originals. The other options are those of `enable`.
     """
-    return Checkpoint(os.fspath(name_or_folder)).model(weights, threshold, cache_dtype)
+    return Checkpoint(os.fspath(name_or_folder)).model(weights, threshold, cache_dtype, memory)
 
 
 def _gguf_error(name: str) -> FovealError:

@@ -10,11 +10,13 @@ from transformers import PreTrainedModel
 
 from foveal.engine.reading import CHUNK, chunks, common_prefix, long_from
 from foveal.engine.store.prefixes import PrefixStore, Trail
+from foveal.hf.budget import check_budget
 from foveal.hf.cache import Cache
 from foveal.hf.continuing import continues_in_chunks, takes_positions
 from foveal.hf.layers import length_of
 from foveal.hf.rewind import Mark, crop_to, is_croppable
 from foveal.hf.state import decoder_of, enabled_state
+from foveal.ops.native import lib
 
 RECENT_MARKS = 3  # Kept besides the earliest. Each holds a copy of every sliding window.
 _FEW = 32  # Tokens that are quicker read than looked for.
@@ -53,6 +55,7 @@ class Reader:
         `marks` are lengths at which later texts are likely to part from this one. A cache that
         cannot be cropped can return only to those, and to the ends of recent texts.
         """
+        check_budget(self._decoder, len(ids))
         long = self._long_from is not None and len(ids) >= self._long_from
         self._rewind(common_prefix(self.ids, ids) if long == self._long else 0)
         self._long, self.last_read = long, len(ids)
@@ -91,7 +94,14 @@ class Reader:
         if self._positioned:
             options["position_ids"] = torch.arange(len(self.ids), len(self.ids) + len(ids))[None]
         self._torn, self.longest = True, max(self.longest, len(self.ids) + len(ids))
-        output = model(input_ids=torch.tensor([ids]), cache=self.cache, use_cache=True, **options)
+        options |= {"input_ids": torch.tensor([ids]), "cache": self.cache, "use_cache": True}
+        try:
+            output = model(**options)
+        except lib.RowsError as error:  # The next call starts over, without the file that failed.
+            self.ids, self._marks = [], []
+            if self._store is not None and self._trail is not None:
+                self._store.remove_failed(self._trail, error)
+            raise
         self.ids += ids
         self.computed += len(ids)
         self._torn = False

@@ -17,6 +17,7 @@ from foveal.engine.reading import common_prefix
 from foveal.engine.runtime import Runtime
 from foveal.engine.writing import Detokenizer, stop_tokens, write
 from foveal.errors import FovealError
+from foveal.hf.budget import check_budget
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops.attend import DEFAULT_THRESHOLD
 
@@ -41,7 +42,8 @@ class Session:
 
     The weights load at the first question. What the model reads is kept in the prefix store;
     `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
-    that are read and their total. Use a session from one thread at a time.
+    that are read and their total. `memory` bounds the cache, as in `enable`. Use a session from one
+    thread at a time.
     """
 
     def __init__(
@@ -54,11 +56,12 @@ class Session:
         threshold: float = DEFAULT_THRESHOLD,
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,
+        memory: int | str | None = None,
     ) -> None:
         if isinstance(documents, (str, os.PathLike, Document)):
             documents = [documents]
         read = read_documents(documents)
-        self._runtime = Runtime(os.fspath(name_or_folder), weights, threshold, cache)
+        self._runtime = Runtime(os.fspath(name_or_folder), weights, threshold, cache, memory)
         self._checkpoint, self._tokenizer = self._runtime.checkpoint, self._runtime.tokenizer
         self._on_progress = on_progress or (lambda done, total: None)
         self._turns: tuple[Answer, ...] = ()
@@ -173,6 +176,8 @@ class Session:
         self._checkpoint.check_prompt(prompt)
         if window := self._checkpoint.window:  # The last new token is never read back.
             most = min(most, window - len(prompt) + 1)
+        if self._runtime.has_budget:
+            check_budget(decoder_of(self._runtime.model), len(prompt) + most - 1)
         stream = self._answer(history, question, prompt, most, float(temperature))
         self._running = weakref.ref(stream)
         return stream

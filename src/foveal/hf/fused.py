@@ -17,7 +17,7 @@ from foveal.hf.describe import FAMILIES, UnsupportedError, describe_layer, head_
 from foveal.hf.layers import IndexLayer
 from foveal.hf.masks import is_implicit
 from foveal.hf.state import STATE_KEY, State
-from foveal.ops.backends.cpu import CpuStorage
+from foveal.ops.backends.cpu import NativeStorage
 from foveal.ops.decoder import run_layers
 from foveal.ops.index import KVIndex
 from foveal.ops.native import lib
@@ -144,14 +144,14 @@ class _Pass:
             threshold=state.threshold,
             key_mask=mask,
             tally=state.tally,
+            lookahead=state.lookahead if state.budget else None,
         )
 
 
 def _indexes(cache: Any, state: State, shape: Shape) -> list[KVIndex] | None:
     """Each layer's index, if all have one that fits."""
-    layers = (
-        [IndexLayer(state.cache_dtype) for _ in state.reasons] if cache is None else cache.layers
-    )
+    fresh = (IndexLayer(state.cache_dtype, state.budget) for _ in state.reasons)
+    layers = list(fresh) if cache is None else cache.layers
     if len(layers) != len(state.reasons) or any(type(x) is not IndexLayer for x in layers):
         return None
     for layer in layers:
@@ -161,7 +161,7 @@ def _indexes(cache: Any, state: State, shape: Shape) -> list[KVIndex] | None:
     indexes: list[Any] = [layer.index for layer in layers]
     length = len(indexes[0])
     fit = all(x._length == length and x._storage.shape == shape and not x._graph for x in indexes)
-    return indexes if fit and all(isinstance(x._storage, CpuStorage) for x in indexes) else None
+    return indexes if fit and all(isinstance(x._storage, NativeStorage) for x in indexes) else None
 
 
 class _FusedLayer:

@@ -15,6 +15,8 @@ from transformers.cache_utils import (
 from foveal.errors import FovealError
 from foveal.hf.masks import binds
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State
+from foveal.ops.backends.paged import PagedStorage, Traffic
+from foveal.ops.budget import Budget
 from foveal.ops.index import KVIndex
 from foveal.ops.storage import Storage
 
@@ -23,9 +25,10 @@ class IndexLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
+    budget: Budget | None = None
 
-    def __init__(self, cache_dtype: torch.dtype | None) -> None:
-        self.cache_dtype = cache_dtype
+    def __init__(self, cache_dtype: torch.dtype | None, budget: Budget | None = None) -> None:
+        self.cache_dtype, self.budget = cache_dtype, budget
         self.index: KVIndex | None = None
         self._model_dtype = torch.float32
 
@@ -51,9 +54,10 @@ class IndexLayer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self._model_dtype = key_states.dtype
-        self.index = KVIndex(
-            key_states[:, :, :0], value_states[:, :, :0], cache_dtype=self.cache_dtype
-        )
+        index = KVIndex(key_states[:, :, :0], value_states[:, :, :0], cache_dtype=self.cache_dtype)
+        if self.budget is not None:
+            index._storage = PagedStorage(index._storage.shape, index.cache_dtype, 0, self.budget)
+        self.index = index
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any
@@ -111,7 +115,7 @@ def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dty
         layers.extend(DynamicLayer() for _ in range(len(state.reasons) - len(layers)))
     for number, layer in enumerate(layers):
         if holds_every_key(layer, config) and state.serves(number):
-            indexed = IndexLayer(cache_dtype)
+            indexed = IndexLayer(cache_dtype, state.budget)
             if layer.keys is not None and layer.values is not None and layer.get_seq_length():
                 indexed.update(layer.keys, layer.values)
             layers[number] = indexed
@@ -120,3 +124,14 @@ def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dty
 def length_of(cache: DynamicCache) -> int:
     layers: list[Any] = cache.layers
     return max((int(x.get_seq_length()) for x in layers if type(x) is not DummyLayer), default=0)
+
+
+def paged_storages(cache: DynamicCache) -> list[PagedStorage]:
+    storages = (layer.storage for layer in cache.layers if isinstance(layer, IndexLayer))
+    return [storage for storage in storages if isinstance(storage, PagedStorage)]
+
+
+def traffic_of(cache: DynamicCache) -> Traffic:
+    """What the layers of a filled cache under a memory budget have read, together."""
+    counts = (storage.pager.traffic() for storage in paged_storages(cache))
+    return Traffic(*map(sum, zip(*counts, strict=True)))

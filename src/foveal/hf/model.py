@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from foveal.hf.attention import attention_forward
+from foveal.hf.budget import budget_for
 from foveal.hf.cache import Cache
 from foveal.hf.fused import why_not_fused
 from foveal.hf.layers import IndexLayer, adopt
@@ -20,6 +21,7 @@ from foveal.hf.survey import survey
 from foveal.ops.attend import DEFAULT_THRESHOLD
 from foveal.ops.backends import kernel_name, why_no_kernels
 from foveal.ops.checks import check_cache_dtype, check_threshold
+from foveal.settings import memory_size
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,21 +30,29 @@ AttentionMaskInterface.register(NAME, build_mask)
 
 
 def enable(
-    model: Model, *, threshold: float = DEFAULT_THRESHOLD, cache_dtype: torch.dtype | None = None
+    model: Model,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    cache_dtype: torch.dtype | None = None,
+    memory: int | str | None = None,
 ) -> Model:
     """Makes a causal LM attend through the index, in `generate`, `pipeline` and direct calls.
 
     Each key whose softmax weight is at least `threshold` is attended exactly; 0 is dense
-    attention. Layers that the index cannot serve stay exact, and `status` says why. Calling it
-    again replaces the settings. Returns the model.
+    attention. Layers that the index cannot serve stay exact, and `status` says why. With `memory`,
+    in bytes or as "600MB", each cache takes no more than that and keeps its exact rows in a file.
+    Calling it again replaces the settings. Returns the model.
     """
     check_threshold(threshold)
     check_cache_dtype(cache_dtype)
+    size = memory_size(memory)
     decoder = decoder_of(disable(model))
     previous = decoder.config._attn_implementation
     if previous == NAME:  # Another model that shares this configuration is enabled.
         previous = "sdpa" if decoder._supports_sdpa else "eager"
     state = State(float(threshold), cache_dtype, previous, survey(decoder))
+    if size is not None:
+        state.budget = budget_for(decoder, size, state.reasons)
     vars(decoder)[STATE_KEY] = state
     state.hook = decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
     if None in state.reasons:

@@ -17,11 +17,14 @@ from transformers.cache_utils import (
 
 from foveal.errors import FovealError
 from foveal.hf.layers import IndexLayer, length_of
-from foveal.ops.backends.cpu import CpuStorage
+from foveal.ops.backends.cpu import CpuStorage, NativeStorage
 from foveal.ops.index import KVIndex
 from foveal.ops.memory import populate
-from foveal.ops.spans import append_span, export_span
+from foveal.ops.spans import append_span, can_map, export_span, map_span
 from foveal.ops.storage import BLOCK, blocks_for
+from foveal.ops.tensorfile import TensorFile
+
+_FEW_ROWS = 4 * BLOCK
 
 # By exact type: a subclass may hold more than we know to save.
 _STORABLE = (
@@ -82,7 +85,10 @@ def extend(
             _, number, part = name.split(".", 2)
             names.setdefault(number, []).append(part)
     for n, layer in enumerate(cache.layers):
-        parts = {part: tensors[f"layers.{n}.{part}"].to(device) for part in names.pop(str(n), [])}
+        own = names.pop(str(n), [])
+        if "codes" in own and _map_index(layer, tensors, f"layers.{n}", dtype):
+            continue
+        parts = {part: tensors[f"layers.{n}.{part}"].to(device) for part in own}
         if isinstance(layer, IndexLayer) and stop > start:
             _extend_index(layer, parts, dtype)
         elif isinstance(layer, DynamicLayer) and "keys" in parts:
@@ -107,10 +113,12 @@ def make_room(
             index = layer.index
             if index is None:
                 index = _start_index(layer, first[f"layers.{n}.keys"], dtype)
-            index._reserve(length + spare)
-            coming = slice(len(index) // BLOCK, blocks_for(length))
-            if isinstance(storage := index._storage, CpuStorage):
-                regions += [storage.rows[coming], storage.codes[coming]]
+            index._reserve(length if layer.budget else length + spare)
+            coming, storage = slice(len(index) // BLOCK, blocks_for(length)), index._storage
+            if isinstance(storage, NativeStorage):
+                regions.append(storage.codes[coming])
+            if isinstance(storage, CpuStorage):
+                regions.append(storage.rows[coming])
     populate(regions)
 
 
@@ -125,6 +133,22 @@ def _start_index(layer: IndexLayer, keys: Tensor, dtype: torch.dtype) -> KVIndex
     layer.lazy_initialization(empty, empty)
     assert layer.index is not None
     return layer.index
+
+
+def _map_index(layer: Any, file: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> bool:
+    """Extends a layer that has a memory budget with rows that stay in the file, if it can."""
+    if not (isinstance(layer, IndexLayer) and layer.budget and isinstance(file, TensorFile)):
+        return False
+    keys, values = file.locate(f"{name}.keys"), file.locate(f"{name}.values")
+    if keys is None or values is None:
+        return False
+    index = _start_index(layer, keys.read(0, 0), dtype) if layer.index is None else layer.index
+    # Rows at a ragged edge have no codes to be checked against, so a checksum is worth its price.
+    ragged = len(index) % BLOCK or keys.shape[2] % BLOCK
+    if (ragged and keys.shape[2] <= _FEW_ROWS) or not can_map(index, keys, values):
+        return False
+    map_span(index, keys, values, file[f"{name}.codes"])
+    return True
 
 
 def _extend_index(layer: IndexLayer, parts: dict[str, Tensor], dtype: torch.dtype) -> None:

@@ -10,6 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
+from foveal.ops.budget import Budget
+from foveal.ops.decoder import Lookahead
 from foveal.ops.index import KVIndex
 from foveal.ops.storage import Tally
 
@@ -34,6 +36,8 @@ class State:
     tally: Tally = field(default_factory=Tally)
     observer: Observer | None = None
     in_chunks: bool | None = None  # What `continues_in_chunks` found, once it has been asked.
+    budget: Budget | None = None
+    lookahead: Lookahead | None = None
 
     def serves(self, layer: int | None) -> bool:
         return layer is not None and layer < len(self.reasons) and self.reasons[layer] is None

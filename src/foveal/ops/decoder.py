@@ -1,10 +1,11 @@
 """Runs a stack of decoder layers in native code, against their KV indexes."""
 
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor
 
-from foveal.ops.backends.cpu import CpuStorage
+from foveal.ops.backends.cpu import NativeStorage
 from foveal.ops.checks import checked_mask
 from foveal.ops.index import KVIndex
 from foveal.ops.native import address, lib
@@ -12,6 +13,9 @@ from foveal.ops.storage import Tally
 
 # Vectors in one native call: enough to reuse each weight, few enough to bound the scratch memory.
 CHUNK = 512
+
+# Called before each layer of a decoding step, with its number, all indexes, its input, cos and sin.
+Lookahead = Callable[[int, list[KVIndex], Tensor, Tensor, Tensor], None]
 
 
 def run_layers(
@@ -24,6 +28,7 @@ def run_layers(
     threshold: float,
     key_mask: Tensor | None,
     tally: Tally,
+    lookahead: Lookahead | None = None,
 ) -> Tensor:
     """Appends the new tokens to each layer's index, and returns the last layer's output.
 
@@ -46,10 +51,14 @@ def run_layers(
         length, count = len(indexes[0]), chunk.shape[1]
         mask = None if key_mask is None else key_mask[:, : length + count].contiguous()
         done = 0
-        while True:
-            storages = [cast(CpuStorage, index._storage) for index in indexes[done:]]
+        while done < len(layers):
+            stop = len(layers)
+            if lookahead is not None and tokens == 1:
+                lookahead(done, indexes, chunk, angles[0], angles[1])
+                stop = done + 1
+            storages = [cast(NativeStorage, index._storage) for index in indexes[done:stop]]
             ran, *counts = lib.run_layers(
-                layers[done:],
+                layers[done:stop],
                 [storage.handle for storage in storages],
                 address(chunk),
                 address(angles[0]),
@@ -61,9 +70,8 @@ def run_layers(
             )
             tally.add(*counts)
             done += ran
-            if done == len(layers):
-                break
-            indexes[done]._widen()
+            if done < stop:
+                indexes[done]._widen()
         for index in indexes:
             index._length += count
         out[:, part] = chunk

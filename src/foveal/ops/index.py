@@ -127,6 +127,12 @@ class KVIndex:
         self._storage.search(lookup, float(min_score), hits)
         return hits
 
+    def __deepcopy__(self, memo: Any) -> "KVIndex":
+        other, storage = object.__new__(KVIndex), self._storage
+        copy = storage.copy(self._length, blocks=storage.blocks, dtype=storage.dtype)
+        vars(other).update(vars(self), _storage=copy, _graph=None)
+        return other
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels hold addresses, so copies are rebuilt; equal rows give equal codes.
         return _rebuild, (self.keys, self.values)
@@ -138,9 +144,7 @@ class KVIndex:
 
     def _reserve(self, length: int) -> None:
         if length > self._storage.blocks * BLOCK:
-            self._storage = self._storage.copy(
-                self._length, blocks=2 * blocks_for(length), dtype=self.cache_dtype
-            )
+            self._storage = self._storage.grown(self._length, length)
 
     def _widen(self) -> None:
         storage = self._storage

@@ -1,9 +1,14 @@
 """Copying a span of tokens out of an index and back in, codes included."""
 
+from collections.abc import Callable
+from typing import cast
+
 import torch
 from torch import Tensor
 
+from foveal.ops.backends.paged import PagedStorage
 from foveal.ops.index import KVIndex
+from foveal.ops.rowfiles import StoredRows
 from foveal.ops.storage import BLOCK, blocks_for
 
 _HEADER_BYTES = 16  # The four norms that begin a record.
@@ -23,20 +28,61 @@ def export_span(index: KVIndex, start: int, stop: int) -> tuple[Tensor, Tensor, 
 def append_span(index: KVIndex, keys: Tensor, values: Tensor, codes: Tensor) -> None:
     """Appends what `export_span` gave for the index's next tokens, encoding only its edges."""
     index._check_pair(keys, values)
-    start, count = len(index), keys.shape[2]
-    first, blocks = blocks_for(start), max((start + count) // BLOCK - blocks_for(start), 0)
-    _check_codes(codes, (blocks, *index._storage.codes.shape[1:]))
     if not keys.dtype == values.dtype == index.cache_dtype:
         index._widen()
+
+    def rows(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        return keys[:, :, start:stop], values[:, :, start:stop]
+
+    def put(first: int, start: int, stop: int) -> None:
+        index._storage.put_blocks(first, *rows(start, stop), codes)
+
+    _add_span(index, keys.shape[2], codes, rows, put)
+
+
+def can_map(index: KVIndex, keys: StoredRows, values: StoredRows) -> bool:
+    """Whether the index can read these rows where they lie."""
+    shape = index._storage.shape
+    return (
+        isinstance(index._storage, PagedStorage)
+        and keys.shape == values.shape == (shape.batch, shape.kv_heads, keys.shape[2], shape.width)
+        and shape.width == shape.head_dim
+        and keys.dtype == values.dtype == index.cache_dtype
+    )
+
+
+def map_span(index: KVIndex, keys: StoredRows, values: StoredRows, codes: Tensor) -> None:
+    """`append_span` where `can_map` holds. Only the rows at the span's edges are read."""
+
+    def rows(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        return keys.read(start, stop), values.read(start, stop)
+
+    def put(first: int, start: int, stop: int) -> None:
+        cast(PagedStorage, index._storage).map_blocks(first, keys, values, start, codes)
+
+    _add_span(index, keys.shape[2], codes, rows, put)
+
+
+def _add_span(
+    index: KVIndex,
+    count: int,
+    codes: Tensor,
+    rows: Callable[[int, int], tuple[Tensor, Tensor]],
+    put: Callable[[int, int, int], None],
+) -> None:
+    """`rows` gives a part of the span, and `put` stores a part as whole blocks, from the first."""
+    start = len(index)
+    first, blocks = blocks_for(start), max((start + count) // BLOCK - blocks_for(start), 0)
+    _check_codes(codes, (blocks, *index._storage.codes.shape[1:]))
     index._reserve(start + count)
     head = min(first * BLOCK - start, count)
     tail = head + blocks * BLOCK
     if head:
-        index.append(keys[:, :, :head], values[:, :, :head])
-    index._storage.put_blocks(first, keys[:, :, head:tail], values[:, :, head:tail], codes)
+        index.append(*rows(0, head))
+    put(first, head, tail)
     index._length = start + tail
     if tail < count:
-        index.append(keys[:, :, tail:], values[:, :, tail:])
+        index.append(*rows(tail, count))
 
 
 def _check_codes(codes: Tensor, shape: tuple[int, ...]) -> None:

@@ -70,6 +70,10 @@ class Storage(ABC):
         """The type in which to keep rows that come as `given`."""
         return torch.bfloat16 if given == torch.bfloat16 else torch.float16
 
+    def grown(self, length: int, wanted: int) -> "Storage":
+        """What replaces this storage of `length` tokens, with room for at least `wanted`."""
+        return self.copy(length, blocks=2 * blocks_for(wanted), dtype=self.dtype)
+
     @abstractmethod
     def write(self, start: int, keys: Tensor, values: Tensor) -> bool:
         """Stores tokens from `start` on and codes the blocks they finish. False on overflow."""

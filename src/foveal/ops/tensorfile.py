@@ -6,6 +6,7 @@ import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from torch import Tensor
 
 from foveal.errors import FovealError
 from foveal.formats import Format
+from foveal.ops.rowfiles import RowFile, StoredRows
+
+_ROW_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+_LARGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
 class DamagedFileError(FovealError):
@@ -102,6 +107,26 @@ class TensorFile(Mapping[str, Tensor]):
         if checksum(tensor) != expected:
             raise DamagedFileError(self.path, f"the tensor {name} fails its checksum")
         return tensor
+
+    def locate(self, name: str) -> StoredRows | None:
+        """Keys or values that are left in the file, unverified. None if they cannot be."""
+        if self._opened is None:
+            return None
+        file, start, header = self._opened
+        entry = header[name]
+        dtype, shape = _ROW_TYPES.get(entry["dtype"]), tuple(entry["shape"])
+        if dtype is None or len(shape) != 4:
+            return None
+        return StoredRows(file, start + entry["data_offsets"][0], shape, dtype)
+
+    @cached_property
+    def _opened(self) -> tuple[RowFile, int, dict[str, Any]] | None:
+        """A descriptor that may outlive this object, where the data starts, and the header."""
+        file = RowFile(os.open(self.path, os.O_RDONLY), str(self.path))
+        size = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+        header = json.loads(os.pread(file.descriptor, min(size, _LARGEST_HEADER), 8))
+        same = header["__metadata__"] == self._file.metadata()  # It may have been replaced.
+        return (file, 8 + size, header) if same and file.may_stay_open else None
 
     def __contains__(self, name: object) -> bool:
         return name in self._checksums

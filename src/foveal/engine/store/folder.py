@@ -11,10 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from platformdirs import user_cache_path
-
-from foveal.engine.sizes import parse_size
 from foveal.formats import PREFIX
+from foveal.settings import cache_root, parse_size
 
 DEFAULT_SIZE = "10GB"
 _NAME = re.compile(r"([0-9a-f]+)-([0-9]+)-([0-9]+)-([0-9]+)-([0-9a-f]+)-([0-9a-f]+)\.safetensors")
@@ -49,8 +47,7 @@ def size_limit() -> int:
 
 class Folder:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        root = root or os.environ.get("FOVEAL_CACHE_DIR") or user_cache_path("foveal", False)
-        self.root = Path(os.path.expanduser(root)).absolute()  # noqa: PTH111 (never raises)
+        self.root = cache_root(root)
         self.path = self.root / f"prefixes-v{PREFIX.version}"
         self.history = self.path / "chat-history"
         # Files never change, so what a name stands for is worked out once.

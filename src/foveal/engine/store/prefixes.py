@@ -22,6 +22,8 @@ from foveal.hf.rewind import crop_to, is_croppable
 from foveal.hf.segments import check_storable, extend, extract, make_room
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops import tensorfile
+from foveal.ops.budget import BudgetError
+from foveal.ops.native import lib
 
 ROOM_TO_ANSWER = 1024  # Tokens; an index that outgrows its room is copied.
 
@@ -92,6 +94,13 @@ class PrefixStore:
             except (OSError, FovealError) as error:
                 self._stop_saving(trail, error)
 
+    def remove_failed(self, trail: Trail, error: Exception) -> None:
+        """Removes the segment that an error names: its rows were being read in place."""
+        for step in trail.route:
+            if step.segment.name in str(error):
+                with suppress(OSError):
+                    self._folder.remove(step.segment)
+
     @cached_property
     def _identity(self) -> Identity:
         state = enabled_state(self._decoder)
@@ -149,6 +158,8 @@ class PrefixStore:
                     if step is steps[0]:
                         make_room(cache, self._decoder, file, trail.reach, ROOM_TO_ANSWER)
                     self._take(cache, file, step)
+            except (BudgetError, lib.RowsError):  # This segment is not to blame.
+                raise
             except FovealError as error:
                 self._discard(trail, segment, error)
                 return False
@@ -156,7 +167,8 @@ class PrefixStore:
 
     def _take(self, cache: Cache, file: Mapping[str, Tensor], step: _Step) -> None:
         # Reading a layer at a time reuses its buffers, but only cropping can undo half a segment.
-        tensors = file if is_croppable(cache) else dict(file)
+        in_place = enabled_state(self._decoder).budget is not None
+        tensors = file if in_place or is_croppable(cache) else dict(file)
         crop_to(cache, step.segment.start)
         try:
             extend(cache, self._decoder, tensors, step.segment.stop)

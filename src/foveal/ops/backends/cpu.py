@@ -10,20 +10,24 @@ from foveal.ops.native import address, as_rows, lib, view
 from foveal.ops.storage import BLOCK, DTYPES, Lookup, Shape, Storage, Tally, blocks_for
 
 
-class CpuStorage(Storage):
-    """rows: [blocks, batch, kv_heads, 2, BLOCK, width], the exact keys and values.
+def to_pages(keys: Tensor, values: Tensor, pages: Tensor) -> None:
+    """Lays whole blocks of [batch, kv_heads, tokens, head_dim] out as `NativeStorage.rows`."""
+    dim = keys.shape[3]
+    for part, tensor in enumerate((keys, values)):
+        whole = tensor.unflatten(2, (len(pages), BLOCK))
+        pages[:, :, :, part, :, :dim] = whole.permute(2, 0, 1, 3, 4)
+    pages[..., dim:] = 0
 
-    Blocks come first, so spare room is never touched.
-    """
 
-    name = "cpu"
+class NativeStorage(Storage):
+    """rows: [pages, batch, kv_heads, 2, BLOCK, width], exact keys and values."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int, device: torch.device) -> None:
-        super().__init__(shape, dtype, blocks, device)
-        outer = (blocks, shape.batch, shape.kv_heads)
-        self.rows = allocate((*outer, 2, BLOCK, shape.width), dtype)
-        self.codes = allocate((*outer, lib.record_bytes(shape.width)), torch.uint8)
-        offsets = torch.arange(blocks, device="cpu") * (self.rows.stride(0) * dtype.itemsize)
+    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int, pages: int) -> None:
+        super().__init__(shape, dtype, blocks, torch.device("cpu"))
+        heads = shape.batch, shape.kv_heads
+        self.rows = allocate((pages, *heads, 2, BLOCK, shape.width), dtype)
+        self.codes = allocate((blocks, *heads, lib.record_bytes(shape.width)), torch.uint8)
+        offsets = torch.arange(pages, device="cpu") * (self.rows.stride(0) * dtype.itemsize)
         self._pages = offsets + self.rows.data_ptr()
         self.handle = lib.Index(
             self._pages.data_ptr(),
@@ -39,12 +43,36 @@ class CpuStorage(Storage):
         keys, values = as_rows(keys), as_rows(values)
         return lib.append(self.handle, start, view(keys), view(values))
 
+    def attend(
+        self,
+        lookup: Lookup,
+        threshold: float,
+        scale: float,
+        exact: Tensor | None,
+        tally: Tally | None,
+    ) -> Tensor:
+        rows = as_rows(lookup.query)
+        out = torch.empty_like(rows)  # Keeps the query's layout, which spares models a transpose.
+        if out.stride(-1) != 1:
+            out = rows.new_empty(rows.shape)
+        keys = self.handle, lookup.length, address(lookup.key_mask)
+        counts = lib.attention(*keys, view(rows), scale, threshold, view(out), address(exact))
+        if tally is not None:
+            tally.add(*counts)
+        return out if rows is lookup.query else out.to(lookup.query.dtype)
+
+
+class CpuStorage(NativeStorage):
+    """Each block has a page. Blocks come first in memory, so spare room is never touched."""
+
+    name = "cpu"
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int, device: torch.device) -> None:
+        super().__init__(shape, dtype, blocks, blocks)
+
     def put_blocks(self, first: int, keys: Tensor, values: Tensor, codes: Tensor) -> None:
-        blocks, dim = slice(first, first + len(codes)), self.shape.head_dim
-        for part, tensor in enumerate((keys, values)):
-            whole = tensor.unflatten(2, (len(codes), BLOCK))
-            self.rows[blocks, :, :, part, :, :dim] = whole.permute(2, 0, 1, 3, 4)
-        self.rows[blocks, ..., dim:] = 0
+        blocks = slice(first, first + len(codes))
+        to_pages(keys, values, self.rows[blocks])
         self.codes[blocks] = codes
 
     def gather(self, start: int, stop: int, part: int) -> Tensor:
@@ -70,24 +98,6 @@ class CpuStorage(Storage):
         torch.index_select(self.rows[:used], 1, chosen, out=other.rows[:used])
         torch.index_select(self.codes[:used], 1, chosen, out=other.codes[:used])
         return other
-
-    def attend(
-        self,
-        lookup: Lookup,
-        threshold: float,
-        scale: float,
-        exact: Tensor | None,
-        tally: Tally | None,
-    ) -> Tensor:
-        rows = as_rows(lookup.query)
-        out = torch.empty_like(rows)  # Keeps the query's layout, which spares models a transpose.
-        if out.stride(-1) != 1:
-            out = rows.new_empty(rows.shape)
-        keys = self.handle, lookup.length, address(lookup.key_mask)
-        counts = lib.attention(*keys, view(rows), scale, threshold, view(out), address(exact))
-        if tally is not None:
-            tally.add(*counts)
-        return out if rows is lookup.query else out.to(lookup.query.dtype)
 
     def search(self, lookup: Lookup, min_score: float, hits: Tensor) -> None:
         rows, mask = as_rows(lookup.query), address(lookup.key_mask)

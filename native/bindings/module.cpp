@@ -1,40 +1,16 @@
-// The Python bindings. They take addresses, since converting a tensor through DLPack costs more
-// than a short attention call; foveal.ops checks every shape and keeps the memory alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
+// The Python module.
 #include <cstdlib>
 #include <stdexcept>
 
+#include "bindings.h"
 #include "decoder.h"
 #include "dispatch.h"
-#include "ops.h"
 #include "threads.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using namespace foveal;
 
 namespace {
-
-// Address, heads, tokens, and the strides of batch, head and token.
-using View = std::tuple<uintptr_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
-
-template <class T>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
-
-Tensor tensor(const View& view) {
-  const auto [address, heads, tokens, batch_stride, head_stride, token_stride] = view;
-  return {at<float>(address), heads, tokens, batch_stride, head_stride, token_stride};
-}
-
-constexpr nb::call_guard<nb::gil_scoped_release> without_gil;
 
 // Here and not in foveal.ops, so that `foveal --version` can call it without importing torch.
 void choose_kernel() {
@@ -168,6 +144,7 @@ NB_MODULE(_native, m) {
   m.def("kernel", [] { return kernels().name; });
   m.def("borrow_threads", borrow_threads);
   bind_index(m);
+  bind_pager(m);
   bind_weights(m);
   bind_decoder(m);
 }

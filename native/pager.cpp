@@ -1,0 +1,223 @@
+#include "pager.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace foveal {
+namespace {
+
+constexpr int kCheckedChannels = 8;
+constexpr int kCheckedEvery = 8;  // Rows of a block that is read whole; damage comes in pages.
+
+float number_at(const uint8_t* row, Storage storage, int channel) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, row + channel * element_bytes(storage), element_bytes(storage));
+  if (storage == Storage::kFloat16) bits = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+  if (storage == Storage::kBFloat16) bits <<= 16;
+  float number;
+  std::memcpy(&number, &bits, sizeof number);
+  return storage == Storage::kFloat16 ? number * 0x1p112f : number;
+}
+
+bool is_near(float number, float minimum, float step, int code) {
+  return std::fabs((number - minimum) / step - code) <= 0.51f;
+}
+
+}  // namespace
+
+Pager::Pager(Index& index, int64_t blocks, int64_t pages, const RowFile& spill)
+    : index_(index),
+      spill_(spill),
+      row_bytes_(index.width * element_bytes(index.storage)),
+      half_bytes_(kBlock * row_bytes_),
+      extents_(blocks),
+      heads_(index.batch * index.kv_heads,
+             Head{WorkingSet(blocks * kBlock, pages * kBlock), {}, {}, false}) {
+  index.pager = this;
+}
+
+void Pager::map_block(int64_t block, const Extent& extent) {
+  extents_[block] = extent;
+  if (tail_ == block) tail_ = -1;
+  for (Head& head : heads_) head.set.forget(block * kBlock, kBlock);
+}
+
+void Pager::write_block(int64_t block, const uint8_t* page) {
+  const int64_t bytes = heads_.size() * 2 * half_bytes_, start = block * bytes;
+  if (const Outcome failure = write_at(spill_, start, bytes, page)) {
+    throw_failure(spill_, failure, "write");
+  }
+  map_block(block, {&spill_, start, start + half_bytes_, 2 * half_bytes_});
+}
+
+void Pager::read_block(int64_t block, uint8_t* page) {
+  const std::lock_guard lock(turn);
+  for (size_t head = 0; head < heads_.size(); ++head) {
+    read_head(head, block, page + head * 2 * half_bytes_);
+  }
+  check();
+}
+
+void Pager::open_tail(int64_t length) {
+  if (tail_ == length / kBlock) return;
+  tail_ = -1;  // What it held lies past the end.
+  if (length % kBlock) read_block(length / kBlock, index_.pages[0]);
+  tail_ = length / kBlock;
+}
+
+void Pager::inherit(const Pager& other, int64_t blocks) {
+  std::copy_n(other.extents_.begin(), blocks, extents_.begin());
+  tail_ = other.tail_;
+  std::memcpy(index_.pages[0], other.index_.pages[0], heads_.size() * 2 * half_bytes_);
+  heads_[0].traffic = other.traffic();
+}
+
+void Pager::start_round(int64_t head) {
+  heads_[head].set.start_round();
+  heads_[head].recent.clear();
+  heads_[head].overflowed = false;
+}
+
+void Pager::fetch(int64_t number, const uint32_t* tokens, int64_t count, uint32_t* places) {
+  Head& head = heads_[number];
+  static thread_local std::vector<int64_t> wanted;
+  wanted.clear();
+  // Rows that are held are pinned first, so that placing the others cannot evict them.
+  for (int64_t i = 0; i < count; ++i) {
+    if (tokens[i] / kBlock == tail_) {
+      places[i] = tokens[i] % kBlock;
+      continue;
+    }
+    head.recent.push_back(tokens[i]);
+    places[i] = head.set.find(tokens[i]);
+    if (places[i]) ++head.traffic.held;
+    if (!places[i]) wanted.push_back(i);
+  }
+  for (size_t n = 0; n < wanted.size(); ++n) {
+    const uint32_t token = tokens[wanted[n]];
+    ++(head.set.is_marked(token) ? head.traffic.requested : head.traffic.missed);
+    if ((places[wanted[n]] = head.set.place(token))) continue;
+    head.overflowed = true;
+    wanted.resize(n);
+  }
+  read_rows(number, tokens, places, wanted);
+  head.traffic.bytes_read += wanted.size() * 2 * row_bytes_;
+}
+
+// Every row that is not in the page cache is requested before any is waited for.
+void Pager::read_rows(int64_t head, const uint32_t* tokens, const uint32_t* places,
+                      const std::vector<int64_t>& wanted) {
+  static thread_local std::vector<int64_t> late;
+  late.clear();
+  for (const int64_t i : wanted) {
+    const Place at = locate(head, tokens[i]);
+    uint8_t* key = slot(head, places[i]);
+    const bool has_key = read_or_request(at.file, at.key, row_bytes_, key);
+    if (read_or_request(at.file, at.value, row_bytes_, key + half_bytes_) && has_key) continue;
+    late.push_back(i);
+  }
+  for (const int64_t i : late) {
+    const Place at = locate(head, tokens[i]);
+    uint8_t* key = slot(head, places[i]);
+    if (!note(at.file, read_at(at.file, at.key, row_bytes_, key))) break;
+    if (!note(at.file, read_at(at.file, at.value, row_bytes_, key + half_bytes_))) break;
+  }
+  for (const int64_t i : wanted) verify(head, tokens[i], slot(head, places[i]));
+}
+
+void Pager::request_rows(int64_t number, const std::vector<uint32_t>& tokens, int64_t length) {
+  Head& head = heads_[number];
+  for (const uint32_t token : tokens) {
+    if (token / kBlock >= length / kBlock || head.set.holds(token)) continue;
+    const Place at = locate(number, token);
+    request(at.file, at.key, row_bytes_);
+    request(at.file, at.value, row_bytes_);
+    head.set.mark(token);
+    ++head.traffic.requests;
+  }
+}
+
+void Pager::read_head(int64_t head, int64_t block, uint8_t* out) {
+  if (block == tail_) {
+    std::memcpy(out, slot(head, 0), 2 * half_bytes_);
+    return;
+  }
+  const Place at = locate(head, block * kBlock);
+  block_bytes_read_ += 2 * half_bytes_;
+  if (!note(at.file, read_at(at.file, at.key, half_bytes_, out))) return;
+  if (!note(at.file, read_at(at.file, at.value, half_bytes_, out + half_bytes_))) return;
+  for (int i = 0; i < kBlock; i += kCheckedEvery) {
+    verify(head, block * kBlock + i, out + i * row_bytes_);
+  }
+}
+
+void Pager::request_head(int64_t head, int64_t block) const {
+  if (block == tail_) return;
+  const Place at = locate(head, block * kBlock);
+  request(at.file, at.key, half_bytes_);
+  request(at.file, at.value, half_bytes_);
+}
+
+// A stored file's checksums cover whole tensors, so a row that is read alone is compared with its
+// codes instead, which were checked. That catches lost or foreign pages, not every flipped bit.
+void Pager::verify(int64_t head, int64_t token, const uint8_t* key) {
+  const RowFile& file = *extents_[token / kBlock].file;
+  if (&file == &spill_) return;
+  const Record record = record_at(index_, head, token / kBlock);
+  if (!std::isfinite(record.header->key_norm + record.header->value_step)) return;
+  const int row = token % kBlock;
+  bool near = true;
+  for (int c = 0; c < kCheckedChannels; ++c) {
+    near &= is_near(number_at(key, index_.storage, c), record.key_min[c], record.key_step[c],
+                    nibble_at(record.key_codes, index_.width, row, c));
+    near &= is_near(number_at(key + half_bytes_, index_.storage, c), record.value_min[c],
+                    record.value_step[c], nibble_at(record.value_codes, kBlock, c, row));
+  }
+  note(file, near ? 0 : kAltered);
+}
+
+bool Pager::note(const RowFile& file, Outcome outcome) {
+  const RowFile* none = nullptr;
+  if (outcome && failed_.compare_exchange_strong(none, &file)) failure_ = outcome;
+  return !outcome;
+}
+
+void Pager::check() {
+  if (const RowFile* file = failed_.exchange(nullptr)) {
+    forget_all();  // Some slots were never filled.
+    throw_failure(*file, failure_, "read");
+  }
+}
+
+void Pager::forget_all() {
+  for (Head& head : heads_) head.set.forget(0, extents_.size() * kBlock);
+}
+
+Traffic Pager::traffic() const {
+  Traffic total{0, 0, 0, 0, block_bytes_read_};
+  for (const Head& head : heads_) {
+    total.held += head.traffic.held;
+    total.requested += head.traffic.requested;
+    total.missed += head.traffic.missed;
+    total.requests += head.traffic.requests;
+    total.bytes_read += head.traffic.bytes_read;
+  }
+  return total;
+}
+
+Pager::Place Pager::locate(int64_t head, int64_t token) const {
+  const Extent& extent = extents_[token / kBlock];
+  const int64_t offset = head * extent.head_stride + token % kBlock * row_bytes_;
+  return {*extent.file, extent.keys + offset, extent.values + offset};
+}
+
+uint8_t* Pager::slot(int64_t head, uint32_t place) const {
+  return index_.pages[place / kBlock] + head * 2 * half_bytes_ + place % kBlock * row_bytes_;
+}
+
+void fetch_rows(const Index& index, int64_t head, const uint32_t* tokens, int64_t count,
+                uint32_t* places) {
+  index.pager->fetch(head, tokens, count, places);
+}
+
+}  // namespace foveal

@@ -1,0 +1,30 @@
+"""A model's memory budget."""
+
+from transformers import PreTrainedModel
+
+from foveal.errors import FovealError
+from foveal.hf.describe import head_size
+from foveal.hf.identity import storage_type
+from foveal.hf.state import enabled_state
+from foveal.ops.backends import kernel_name
+from foveal.ops.budget import Budget
+from foveal.ops.native import lib
+from foveal.ops.storage import Shape
+from foveal.settings import cache_root
+
+
+def budget_for(decoder: PreTrainedModel, size: int, reasons: list[str | None]) -> Budget:
+    if kernel_name(decoder.device) != lib.kernel():
+        raise FovealError(f"a memory budget needs the CPU's kernels, not {decoder.device}'s")
+    if None not in reasons:
+        raise FovealError(f"a memory budget needs layers that the index serves: {reasons[0]}")
+    return Budget(size, reasons.count(None), cache_root())
+
+
+def check_budget(decoder: PreTrainedModel, tokens: int) -> None:
+    """Refuses a text before any of it is read, from the sizes that the configuration gives."""
+    state, config = enabled_state(decoder), decoder.config.get_text_config(decoder=True)
+    if state.budget is not None:
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        shape = Shape(1, kv_heads, head_size(config))
+        state.budget.check(shape, storage_type(decoder, state.cache_dtype), tokens)

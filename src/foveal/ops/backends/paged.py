@@ -1,0 +1,139 @@
+"""An index whose codes are in memory and whose exact rows are in files. docs/memory.md has more."""
+
+import warnings
+from dataclasses import astuple, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from foveal.ops.backends.cpu import CpuStorage, NativeStorage, to_pages
+from foveal.ops.budget import MIN_PAGES, Budget
+from foveal.ops.native import lib
+from foveal.ops.rowfiles import RowFile, StoredRows
+from foveal.ops.storage import BLOCK, Lookup, Shape, Storage, blocks_for
+
+_GROWTH = 8  # Blocks. All room counts against the budget, so it does not double.
+_CRAMPED_PAGES = 4
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Rows count once for each KV head, and only outside the unfinished block."""
+
+    held: int  # Picked rows that were in memory.
+    requested: int  # Those that had been requested ahead.
+    missed: int  # The others.
+    requests: int  # All rows that were requested ahead.
+    bytes_read: int
+
+    def __sub__(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
+
+
+class PagedStorage(NativeStorage):
+    """`rows` is the working set, which native/pager.h describes."""
+
+    name = "file"
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        tokens: int,
+        budget: Budget,
+        spill: RowFile | None = None,
+    ) -> None:
+        budget.check(shape, dtype, tokens)
+        blocks = (tokens // (_GROWTH * BLOCK) + 1) * _GROWTH
+        if budget.pages(shape, dtype, blocks) < _CRAMPED_PAGES:
+            blocks = max(blocks_for(tokens), 1)
+        pages = max(budget.pages(shape, dtype, blocks), MIN_PAGES)
+        if pages < _CRAMPED_PAGES <= blocks:
+            warnings.warn(
+                "the memory budget leaves little room beside the codes, so decoding will be slow",
+                stacklevel=1,
+            )
+        super().__init__(shape, dtype, blocks, pages)
+        self.budget, self._spill = budget, spill or RowFile.temporary(budget.folder)
+        self._mapped: dict[int, RowFile] = {}  # Keeps each block's file open.
+        self.pager = lib.Pager(self.handle, blocks, pages, self._spill.handle)
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(*self.pager.traffic())
+
+    def grown(self, length: int, wanted: int) -> Storage:
+        other = PagedStorage(self.shape, self.dtype, wanted, self.budget, self._spill)
+        used = blocks_for(length)  # A stored block that was cut is still checked against its codes.
+        other.codes[:used], other._mapped = self.codes[:used], self._mapped
+        other.pager.inherit(self.pager, used)
+        return other
+
+    def map_blocks(
+        self, first: int, keys: StoredRows, values: StoredRows, skipped: int, codes: Tensor
+    ) -> None:
+        """`put_blocks` for stored rows of this type and width, after their first `skipped`."""
+        self.codes[first : first + len(codes)] = codes
+        for i in range(len(codes)):
+            at = (skipped + i * BLOCK) * keys.row_bytes
+            offsets = keys.offset + at, values.offset + at, keys.head_bytes
+            self.pager.map_block(first + i, keys.file.handle, *offsets)
+            self._mapped[first + i] = keys.file
+
+    def put_blocks(self, first: int, keys: Tensor, values: Tensor, codes: Tensor) -> None:
+        self.codes[first : first + len(codes)] = codes
+        page = torch.empty_like(self.rows[:1])
+        for i in range(len(codes)):
+            tokens = slice(i * BLOCK, (i + 1) * BLOCK)
+            to_pages(keys[:, :, tokens], values[:, :, tokens], page)
+            self._write(first + i, page)
+
+    def gather(self, start: int, stop: int, part: int) -> Tensor:
+        shape = self.shape
+        size = shape.batch, shape.kv_heads, stop - start, shape.head_dim
+        out = torch.empty(size, dtype=self.dtype, device="cpu")
+        for block in range(start // BLOCK, blocks_for(stop)):
+            low, high = max(start, block * BLOCK), min(stop, (block + 1) * BLOCK)
+            rows = self._read(block)[:, :, part, low - block * BLOCK : high - block * BLOCK]
+            out[:, :, low - start : high - start] = rows[..., : shape.head_dim]
+        return out
+
+    def copy(self, length: int, *, blocks: int, dtype: torch.dtype) -> Storage:
+        other = PagedStorage(self.shape, dtype, (blocks - 1) * BLOCK + 1, self.budget)
+        self._copy_to(other, range(blocks_for(length)), slice(None))
+        return other
+
+    def select(self, length: int, chosen: Tensor, differs: Tensor | None) -> Storage:
+        if differs is not None:
+            self._copy_to(self, differs.any(1).nonzero()[:, 0].tolist(), chosen)
+            return self
+        shape = replace(self.shape, batch=len(chosen))
+        other = PagedStorage(shape, self.dtype, length, self.budget)
+        self._copy_to(other, range(blocks_for(length)), chosen)
+        return other
+
+    def search(self, lookup: Lookup, min_score: float, hits: Tensor) -> None:
+        whole = CpuStorage(self.shape, self.dtype, blocks_for(lookup.length + 1), self.device)
+        for block in range(blocks_for(lookup.length)):
+            whole.rows[block], whole.codes[block] = self._read(block), self.codes[block]
+        whole.search(lookup, min_score, hits)
+
+    def nbytes(self, length: int) -> int:
+        return self.rows.nbytes + self.codes[: length // BLOCK].nbytes
+
+    def _copy_to(
+        self, other: "PagedStorage", blocks: range | list[int], rows: Tensor | slice
+    ) -> None:
+        for block in blocks:
+            other._write(block, self._read(block)[rows].to(other.dtype))
+            other.codes[block] = self.codes[block, rows]
+
+    def _read(self, block: int) -> Tensor:
+        page = torch.empty_like(self.rows[0])
+        self.pager.read_block(block, page.data_ptr())
+        return page
+
+    def _write(self, block: int, page: Tensor) -> None:
+        page = page.contiguous()
+        self.pager.write_block(block, page.data_ptr())
+        self._mapped.pop(block, None)

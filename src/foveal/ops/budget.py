@@ -1,0 +1,47 @@
+"""How a cache's memory is shared between its layers, and between codes and exact rows."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from foveal.errors import FovealError
+from foveal.ops.native import lib
+from foveal.ops.storage import BLOCK, Shape, blocks_for
+
+MIN_PAGES = 2  # One for the unfinished block, and one of slots.
+
+
+class BudgetError(FovealError):
+    """The budget cannot hold the codes."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int  # Bytes, for all layers together.
+    layers: int
+    folder: Path  # For the rows that are in no stored file.
+
+    def needed(self, shape: Shape, dtype: torch.dtype, blocks: int, pages: int = MIN_PAGES) -> int:
+        """The bytes that all layers take, each with a working set of `pages` blocks of rows."""
+        heads = shape.batch * shape.kv_heads
+        head_bytes = 2 * BLOCK * shape.width * dtype.itemsize
+        codes = blocks * heads * lib.record_bytes(shape.width)
+        layer = codes + lib.Pager.bytes(heads, blocks, pages) + pages * heads * head_bytes
+        # One layer at a time copies its codes to grow, or reads one head whole.
+        return self.layers * layer + max(codes, blocks * head_bytes)
+
+    def pages(self, shape: Shape, dtype: torch.dtype, blocks: int) -> int:
+        """The largest working set that fits and is of use. It may be below MIN_PAGES."""
+        base, one = (self.needed(shape, dtype, blocks, pages) for pages in (0, 1))
+        return min((self.total - base) // (one - base), max(blocks, 1) + 1, lib.MAX_PAGES)
+
+    def check(self, shape: Shape, dtype: torch.dtype, tokens: int) -> None:
+        needed = self.needed(shape, dtype, blocks_for(tokens))
+        if needed > self.total:
+            raise BudgetError(
+                f"a cache of {tokens:,} tokens needs at least {math.ceil(needed / 1e6)}MB of "
+                f"memory for its codes, and the budget is {self.total / 1e6:g}MB; raise it or "
+                f"shorten the text"
+            )

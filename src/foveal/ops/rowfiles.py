@@ -1,0 +1,74 @@
+"""Open files that hold exact rows."""
+
+import os
+import resource
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from foveal.errors import FovealError
+from foveal.ops.native import lib
+
+_SPARE_DESCRIPTORS = 64
+
+
+class RowFile:
+    """Owns a descriptor, which keeps the contents even if the file is removed or replaced."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        if hasattr(os, "posix_fadvise"):  # Reading ahead would fetch rows that nobody picked.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        self.descriptor = descriptor
+        self.handle = lib.RowFile(descriptor, name.encode(errors="backslashreplace").decode())
+
+    @classmethod
+    def temporary(cls, folder: Path) -> "RowFile":
+        """It has no name, so nobody else can open it, and it goes when its process does."""
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                return cls(os.dup(file.fileno()), f"the cache's temporary file in {folder}")
+        except OSError as error:
+            raise lib.RowsError(
+                f"cannot keep the cache's rows in {folder}: {error.strerror}; "
+                f"set FOVEAL_CACHE_DIR to a folder on a disk that you can write to"
+            ) from error
+
+    @property
+    def may_stay_open(self) -> bool:
+        """False if the process is running out of descriptors."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return limit == resource.RLIM_INFINITY or self.descriptor < limit - _SPARE_DESCRIPTORS
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Keys or values, [batch, kv_heads, tokens, head_dim], left where a file has them."""
+
+    file: RowFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[3] * self.dtype.itemsize
+
+    @property
+    def head_bytes(self) -> int:
+        return self.shape[2] * self.row_bytes
+
+    def read(self, start: int, stop: int) -> Tensor:
+        rows = torch.empty(*self.shape[:2], stop - start, self.shape[3], dtype=self.dtype)
+        for number, head in enumerate(rows.flatten(0, 1) if stop > start else ()):
+            offset = self.offset + number * self.head_bytes + start * self.row_bytes
+            data = os.pread(self.file.descriptor, head.nbytes, offset)
+            if len(data) < head.nbytes:
+                raise FovealError("a stored cache was cut short while it was being opened")
+            head.view(torch.uint8).view(-1).numpy().data[:] = data
+        return rows
