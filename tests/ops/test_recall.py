@@ -76,12 +76,12 @@ def test_residual_that_points_along_the_query(dim, size):
     assert exact[..., 384:1024].sum() < 20
 
 
-@pytest.mark.parametrize("size", [0.05, 0.1])
-def test_every_other_key_is_overestimated(size):
+@pytest.mark.parametrize(("size", "lead"), [(0.05, 0), (0.1, 0), (0.05, 1)])
+def test_every_other_key_is_overestimated(size, lead):
     """The estimated normaliser is far too high, so only its lower bound finds the needle."""
     keys = on_grid(torch.full((1100, 64), 7) - 0.49 * signs(64))
     keys[256:384] = on_grid(torch.full((128, 64), 7) - 3 * signs(64))
-    keys[300] = 7
+    keys[300] = 7 + lead * signs(64)
     check_just_at_threshold(*one_head(signs(64) * size, keys), token=300)
 
 

@@ -80,6 +80,8 @@ def status(model: nn.Module) -> Status:
     state = state_of(decoder)
     weights, lapse, kernel = weight_format(model), _lapse(decoder), kernel_name(decoder.device)
     unfused = why_not_fused(decoder, None if lapse else state)
+    if kernel == "triton":
+        unfused = unfused or "native layers need the CPU's kernels"
     if state is None:
         return Status(False, None, kernel, weights, (), unfused, None)
     reasons = [reason or lapse for reason in state.reasons]

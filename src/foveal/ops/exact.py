@@ -1,10 +1,8 @@
 """Exact attention in PyTorch, for calls that the index cannot serve."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 _CHUNK = 512  # Queries at a time, so that masks and scores stay linear in the context.
 
@@ -20,25 +18,51 @@ def causal_attention(
     query: Tensor, keys: Tensor, values: Tensor, *, scale: float, key_mask: Tensor | None = None
 ) -> Tensor:
     """Differentiable attention with the arguments and the alignment of `foveal.attention`."""
-    sdpa = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
-    queries, length = query.shape[2], keys.shape[2]
-    if key_mask is None and queries in (1, length):  # Flash attention takes no mask tensor.
-        return sdpa(query, keys, values, is_causal=queries > 1)
     if key_mask is not None:  # NaN in the padding would survive a weight of zero.
         hidden = ~key_mask[:, None, :, None]
         keys, values = keys.masked_fill(hidden, 0), values.masked_fill(hidden, 0)
-    outputs, first = [], length - queries
+    # PyTorch's own causal masks give NaN unless the scale is positive.
+    flash = (
+        key_mask is None and scale > 0 and query.shape[2] > 1 and _has_flash(query, keys, values)
+    )
+    if flash and query.shape[2] == keys.shape[2]:
+        return sdpa(query, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+    outputs, first = [], keys.shape[2] - query.shape[2]
     for chunk in query.split(_CHUNK, dim=2):
-        stop = first + chunk.shape[2]
-        mask = _mask(range(first, stop), key_mask, query.device)
-        outputs.append(sdpa(chunk, keys[:, :, :stop], values[:, :, :stop], attn_mask=mask))
-        first = stop
+        positions = range(first, first + chunk.shape[2])
+        seen, first = (keys[:, :, : positions.stop], values[:, :, : positions.stop]), positions.stop
+        if flash:
+            outputs.append(sdpa(chunk, *seen, _marker(positions), scale=scale, enable_gqa=True))
+        else:
+            outputs.append(_folded(chunk, *seen, positions, scale, key_mask))
     return torch.cat(outputs, dim=2)
 
 
-def _mask(queries: range, key_mask: Tensor | None, device: torch.device) -> Tensor:
-    if key_mask is not None or device.type != "cuda" or not queries:
-        return causal_mask(queries, key_mask, device)
+def _has_flash(query: Tensor, keys: Tensor, values: Tensor) -> bool:
+    if not query.is_cuda:
+        return False
+    call = torch.backends.cuda.SDPAParams(query, keys, values, None, 0.0, False, True)
+    return torch.backends.cuda.can_use_flash_attention(call)
+
+
+def _marker(positions: range) -> Tensor:
+    """Causality in the form that flash attention takes."""
     from torch.nn.attention.bias import causal_lower_right  # It takes a second to import.
 
-    return causal_lower_right(len(queries), queries.stop)  # A marker, which flash attention takes.
+    return causal_lower_right(len(positions), positions.stop)
+
+
+def _folded(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: range,
+    scale: float,
+    key_mask: Tensor | None,
+) -> Tensor:
+    """Takes a group's heads as more queries, since the kernels that take masks refuse GQA."""
+    group, mask = query.shape[1] // keys.shape[1], None
+    if key_mask is not None or len(positions) > 1:
+        mask = causal_mask(positions, key_mask, query.device).repeat(1, 1, group, 1)
+    rows = query.unflatten(1, (-1, group)).flatten(2, 3)
+    return sdpa(rows, keys, values, mask, scale=scale).reshape(query.shape)

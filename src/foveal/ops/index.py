@@ -40,7 +40,7 @@ class KVIndex:
         kind = storage_class(keys.device, head_dim)
         dtype = cache_dtype or kind.default_dtype(torch.promote_types(keys.dtype, values.dtype))
         shape = Shape(batch, kv_heads, head_dim)
-        self._storage = kind(shape, dtype, 2 * blocks_for(tokens + 1), keys.device)
+        self._storage = kind(shape, dtype, kind.room_for(tokens + 1), keys.device)
         self._length = 0
         # [finished blocks, batch] labels, equal where `select` left rows holding the same block.
         self._lineage = torch.empty(0, batch, dtype=torch.long, device="cpu")

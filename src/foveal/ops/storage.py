@@ -70,9 +70,14 @@ class Storage(ABC):
         """The type in which to keep rows that come as `given`."""
         return torch.bfloat16 if given == torch.bfloat16 else torch.float16
 
+    @staticmethod
+    def room_for(tokens: int) -> int:
+        """Blocks to allocate. Spare ones cost no memory until they are written."""
+        return 2 * blocks_for(tokens)
+
     def grown(self, length: int, wanted: int) -> "Storage":
         """What replaces this storage of `length` tokens, with room for at least `wanted`."""
-        return self.copy(length, blocks=2 * blocks_for(wanted), dtype=self.dtype)
+        return self.copy(length, blocks=self.room_for(wanted), dtype=self.dtype)
 
     @abstractmethod
     def write(self, start: int, keys: Tensor, values: Tensor) -> bool:

@@ -75,6 +75,7 @@ def test_coded_values_count(triton):
     assert error.max() < 0.1  # Means alone give about 0.9.
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a compiled kernel keeps its constants")
 def test_more_splits_than_one_pass_reads(triton, monkeypatch):
     from foveal.ops.backends.gpu import stages
 

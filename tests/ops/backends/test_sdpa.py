@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import foveal
-from foveal.ops import backends
+from foveal.ops import backends, exact
 
 from helpers.tensors import check_promise, gaussian, true_scores, visibility
 
@@ -29,9 +29,24 @@ def test_attention_is_exact(sdpa, queries, masked):
         keys[1, :, :130] = values[1, :, :130] = math.nan
     with pytest.warns(UserWarning, match="exact attention: this is a test"):
         index = foveal.KVIndex(keys, values)
-    _, error, exact = check_promise(query, index, key_mask=key_mask)
+    _, error, marks = check_promise(query, index, key_mask=key_mask)
     assert (error < 1e-5).all()
-    assert torch.equal(exact, visibility(query, keys, key_mask))
+    assert torch.equal(marks, visibility(query, keys, key_mask))
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("scale", [-0.2, 0.0, 0.3])
+@pytest.mark.parametrize("queries", [1, 560, 600])
+def test_any_scale_on_either_path(sdpa, monkeypatch, queries, scale, flash):
+    monkeypatch.setattr(exact, "_has_flash", lambda *_: flash)
+    query, keys, values = gaussian(queries=queries, length=600, dim=16)
+    _, error, _ = check_promise(query, foveal.KVIndex(keys, values), scale=scale)
+    assert error.max() < 1e-4
+
+
+def test_little_room_is_spare(sdpa):
+    _, keys, values = gaussian(length=20000, dim=16)
+    assert foveal.KVIndex(keys, values)._storage.rows.nbytes < 1.08 * 2 * keys.nbytes
 
 
 def test_edits_and_search(sdpa):

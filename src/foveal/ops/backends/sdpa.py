@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal.ops.exact import causal_attention, causal_mask
-from foveal.ops.storage import BLOCK, Lookup, Shape, Storage, Tally
+from foveal.ops.storage import BLOCK, Lookup, Shape, Storage, Tally, blocks_for
 
 
 class SdpaStorage(Storage):
@@ -29,6 +29,10 @@ class SdpaStorage(Storage):
     @staticmethod
     def default_dtype(given: torch.dtype) -> torch.dtype:
         return given  # A narrower type could overflow, and finding out stalls the device.
+
+    @staticmethod
+    def room_for(tokens: int) -> int:
+        return blocks_for(tokens + tokens // 16) + 1  # On a device, spare room is real memory.
 
     def write(self, start: int, keys: Tensor, values: Tensor) -> bool:
         stop, fits = start + keys.shape[2], True
