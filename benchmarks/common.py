@@ -49,6 +49,7 @@ def capture(model: str, tokens: int) -> Layers:
 
 
 def drop_from_page_cache(files: Iterable[Path]) -> None:
+    """Makes the next read come from the disk, as after a restart."""
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())

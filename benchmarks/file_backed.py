@@ -5,6 +5,8 @@ text's own continuation, since a model that repeated itself would flatter the wo
 """
 
 import argparse
+import ctypes
+import gc
 import statistics
 import subprocess
 import sys
@@ -34,23 +36,27 @@ def read(reader: Reader, ids: Sequence[int]) -> None:
 
 
 def resident() -> int:
-    """Mapped pages of files count."""
-    return psutil.Process().memory_info().rss
+    """The process's own memory, and any mapped pages of the store's files."""
+    own = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+    return own + sum(
+        m.rss for m in psutil.Process().memory_maps() if str(STORE.resolve()) in m.path
+    )
 
 
-def peak() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+def warm(files: list[Path]) -> None:
+    for file in files:
+        with file.open("rb") as opened:
+            while opened.read(1 << 16):
+                pass
 
 
 def opened(model: str, ids: Sequence[int], memory: int | None) -> tuple[Reader, int]:
     """A reader that holds `ids`, and the memory in use before, with the model warmed up."""
     runtime = Runtime(model, "int8", 0.01, STORE, memory)
-    warm = Reader(runtime.model)
-    read(warm, ids[:8])
-    warm.step(ids[8])
-    del warm
+    read(Reader(runtime.model), ids[:8])
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the cache could hide in what loading left free.
     reader, before = runtime.new_reader(), resident()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     took = seconds(lambda: read(reader, ids))
     print(f"budget {memory}: {reader.computed} tokens read, and the rest opened, in {took:.1f} s")
     return reader, before
@@ -80,18 +86,21 @@ def main() -> None:
         subprocess.run([sys.executable, *sys.argv, "--fill"], check=True)
     paged, before = opened(args.model, text, int(args.share * whole))
     if args.fill:
-        print(f"peak memory while filling: {(peak() - before) / whole:.1%} of the 16-bit cache")
         return
 
     print(f"{args.model}, {args.tokens} tokens, {whole / 1e6:.0f} MB in 16 bits; {machine()}")
-    decode(paged, ids, ROUND * ROUNDS)
-    now, most = (resident() - before) / whole, (peak() - before) / whole
-    print(f"resident after decoding {now:.1%}, at its peak {most:.1%} of the 16-bit cache")
+    files, most = list(STORE.rglob("*.safetensors")), 0
+    warm(files)
+    for _ in range(2 * ROUNDS):
+        decode(paged, ids, ROUND)
+        most = max(most, resident() - before)
+    print(f"resident while decoding: at most {most / whole:.1%} of the 16-bit cache")
 
     paged.cache.reset()
     paged.ids.clear()
     read(paged, text)  # Anew, so that the working set knows nothing of the continuation.
     plain, _ = opened(args.model, text, None)
+    warm(files)
     start, rounds = traffic_of(paged.cache), []
     for _ in range(ROUNDS):
         (ours, logits), (theirs, expected) = (decode(x, ids, ROUND) for x in (paged, plain))
@@ -109,7 +118,7 @@ def main() -> None:
         f"{used.held / (used.held + used.missed):.1%} of picked rows were in memory"
     )
 
-    files, cold, disk = list(STORE.rglob("*.safetensors")), [], psutil.Process().io_counters()
+    cold, disk = [], psutil.Process().io_counters()
     for _ in range(COLD_TOKENS):
         drop_from_page_cache(files)
         cold.append(decode(paged, ids, 1)[0])
@@ -119,8 +128,7 @@ def main() -> None:
         f"{theirs / statistics.fmean(cold):.2f}x; {disk / 1e6:.1f} MB from disk a token"
     )
 
-    for file in files:
-        file.read_bytes()
+    warm(files)
     totals = [0.0, 0.0]
     for eighth in (7, 5, 3, 1):  # The middle of each quarter stands for it.
         at = args.tokens * eighth // 8 // CHUNK * CHUNK

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import GRANITE
+from common import GRANITE, drop_from_page_cache
 
 import foveal
 from foveal.engine.bench import machine
@@ -32,14 +32,6 @@ def first_token(
     start = time.perf_counter()
     answer = session.ask(question, max_new_tokens=1)
     return time.perf_counter() - start, answer.prompt_tokens, answer.cached_tokens
-
-
-def drop_from_memory(folder: Path) -> None:
-    """Makes the next read come from the disk, as after a restart."""
-    for path in folder.rglob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:
@@ -67,7 +59,7 @@ def main() -> None:
         size = sum(path.stat().st_size for path in store.rglob("*.safetensors"))
         runs["later, memory just freed"] = [ask(f"So: {q}", backed=2 * size) for q in QUESTIONS]
         if hasattr(os, "posix_fadvise"):
-            drop_from_memory(store)
+            drop_from_page_cache(store.rglob("*.safetensors"))
             runs["later question, from the disk"] = [ask("Which exceptions are named?")]
 
     print(f"{args.model}; {machine()}; {size / 1e6:.0f} MB stored")

@@ -114,10 +114,10 @@ Counts attention_paged(const Call& call) {
     for (int64_t head = 0; head < heads; ++head) counts += stage.attend(head, {start, end});
     return counts;
   }
-  // One tile a head at a time, so that no two threads share a working set.
+  // One tile a head at a time, so that no two threads fetch one row.
   for (Range positions{start, start}; positions.end < end;) {
     positions = {positions.end, tile_end(call, positions.end)};
-    for (int64_t head = 0; head < heads; ++head) pager.start_round(head);
+    pager.start_round();
     counts += attend_part(call, {0, heads}, positions);
     pager.check();
     for (int64_t head = 0; head < heads; ++head) {

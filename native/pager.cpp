@@ -19,6 +19,8 @@ float number_at(const uint8_t* row, Storage storage, int channel) {
   return storage == Storage::kFloat16 ? number * 0x1p112f : number;
 }
 
+uint64_t row_of(int64_t head, uint64_t token) { return uint64_t(head) << 32 | token; }
+
 bool is_near(float number, float minimum, float step, int code) {
   return std::fabs((number - minimum) / step - code) <= 0.51f;
 }
@@ -31,15 +33,19 @@ Pager::Pager(Index& index, int64_t blocks, int64_t pages, const RowFile& spill)
       row_bytes_(index.width * element_bytes(index.storage)),
       half_bytes_(kBlock * row_bytes_),
       extents_(blocks),
-      heads_(index.batch * index.kv_heads,
-             Head{WorkingSet(blocks * kBlock, pages * kBlock), {}, {}, false}) {
+      heads_(index.batch * index.kv_heads),
+      set_((pages - 1) * heads_.size() * kBlock) {
   index.pager = this;
 }
 
 void Pager::map_block(int64_t block, const Extent& extent) {
+  const bool replaces = extents_[block].file;
   extents_[block] = extent;
   if (tail_ == block) tail_ = -1;
-  for (Head& head : heads_) head.set.forget(block * kBlock, kBlock);
+  if (!replaces) return;
+  for (size_t head = 0; head < heads_.size(); ++head) {
+    for (int i = 0; i < kBlock; ++i) set_.forget(row_of(head, block * kBlock + i));
+  }
 }
 
 void Pager::write_block(int64_t block, const uint8_t* page) {
@@ -72,36 +78,50 @@ void Pager::inherit(const Pager& other, int64_t blocks) {
   heads_[0].traffic = other.traffic();
 }
 
-void Pager::start_round(int64_t head) {
-  heads_[head].set.start_round();
-  heads_[head].recent.clear();
-  heads_[head].overflowed = false;
+void Pager::start_round() {
+  set_.start_round();
+  for (Head& head : heads_) head.recent.clear(), head.overflowed = false;
 }
 
 void Pager::fetch(int64_t number, const uint32_t* tokens, int64_t count, uint32_t* places) {
   Head& head = heads_[number];
   static thread_local std::vector<int64_t> wanted;
   wanted.clear();
-  // Rows that are held are pinned first, so that placing the others cannot evict them.
   for (int64_t i = 0; i < count; ++i) {
-    if (tokens[i] / kBlock == tail_) {
-      places[i] = tokens[i] % kBlock;
-      continue;
-    }
+    places[i] = tokens[i] % kBlock;  // Right for the unfinished block, and harmless on overflow.
+    if (tokens[i] / kBlock == tail_) continue;
     head.recent.push_back(tokens[i]);
-    places[i] = head.set.find(tokens[i]);
-    if (places[i]) ++head.traffic.held;
-    if (!places[i]) wanted.push_back(i);
+    wanted.push_back(i);
   }
-  for (size_t n = 0; n < wanted.size(); ++n) {
-    const uint32_t token = tokens[wanted[n]];
-    ++(head.set.is_marked(token) ? head.traffic.requested : head.traffic.missed);
-    if ((places[wanted[n]] = head.set.place(token))) continue;
-    head.overflowed = true;
-    wanted.resize(n);
+  if (wanted.empty()) return;
+  assign(number, tokens, places, wanted);
+  for (const int64_t i : wanted) {
+    const bool ahead = std::binary_search(head.requested.begin(), head.requested.end(), tokens[i]);
+    ++(ahead ? head.traffic.requested : head.traffic.missed);
   }
   read_rows(number, tokens, places, wanted);
   head.traffic.bytes_read += wanted.size() * 2 * row_bytes_;
+}
+
+// Gives the wanted rows their places, and leaves in `wanted` those that must be read.
+void Pager::assign(int64_t head, const uint32_t* tokens, uint32_t* places,
+                   std::vector<int64_t>& wanted) {
+  const std::lock_guard lock(set_lock_);
+  const auto take = [&](int64_t i, uint32_t slot) {
+    if (slot != WorkingSet::kNone) places[i] = slot + (heads_.size() - head) * kBlock;
+    return slot != WorkingSet::kNone;
+  };
+  // Rows that are held are pinned first, so that placing the others cannot evict them.
+  size_t missing = 0;
+  for (const int64_t i : wanted) {
+    if (!take(i, set_.find(row_of(head, tokens[i])))) wanted[missing++] = i;
+  }
+  heads_[head].traffic.held += wanted.size() - missing;
+  size_t placed = 0;
+  while (placed < missing && take(wanted[placed], set_.place(row_of(head, tokens[wanted[placed]]))))
+    ++placed;
+  heads_[head].overflowed |= placed < missing;
+  wanted.resize(placed);
 }
 
 // Every row that is not in the page cache is requested before any is waited for.
@@ -127,14 +147,16 @@ void Pager::read_rows(int64_t head, const uint32_t* tokens, const uint32_t* plac
 
 void Pager::request_rows(int64_t number, const std::vector<uint32_t>& tokens, int64_t length) {
   Head& head = heads_[number];
+  head.requested.clear();
   for (const uint32_t token : tokens) {
-    if (token / kBlock >= length / kBlock || head.set.holds(token)) continue;
+    if (token / kBlock >= length / kBlock || set_.holds(row_of(number, token))) continue;
     const Place at = locate(number, token);
     request(at.file, at.key, row_bytes_);
     request(at.file, at.value, row_bytes_);
-    head.set.mark(token);
-    ++head.traffic.requests;
+    head.requested.push_back(token);
   }
+  std::sort(head.requested.begin(), head.requested.end());
+  head.traffic.requests += head.requested.size();
 }
 
 void Pager::read_head(int64_t head, int64_t block, uint8_t* out) {
@@ -183,14 +205,11 @@ bool Pager::note(const RowFile& file, Outcome outcome) {
 }
 
 void Pager::check() {
+  for (Head& head : heads_) head.requested.clear();
   if (const RowFile* file = failed_.exchange(nullptr)) {
     forget_all();  // Some slots were never filled.
     throw_failure(*file, failure_, "read");
   }
-}
-
-void Pager::forget_all() {
-  for (Head& head : heads_) head.set.forget(0, extents_.size() * kBlock);
 }
 
 Traffic Pager::traffic() const {

@@ -1,76 +1,96 @@
-// Which of one head's rows are in memory, and in which slots.
+// Which rows are in memory, and in which slots. All of a layer's heads share the slots, since one
+// may pick fifty times the rows of the next.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
-#include "layout.h"
-
 namespace foveal {
 
-// A clock with a small count for each slot, so that a row that many queries want outlasts several
-// that one did. Slots below kBlock belong to the unfinished block, and 0 here means none.
+// A hash table with a clock. Each slot has a small count, so that a row that many queries want
+// outlasts several that one did.
 class WorkingSet {
  public:
-  static constexpr int64_t kMaxSlots = 1 << 16;
+  static constexpr uint32_t kNone = UINT32_MAX;
+  static constexpr int64_t kBytesPerSlot = 24;
 
-  WorkingSet(int64_t tokens, int64_t slots) : slot_of_(tokens), slots_(slots) {}
-
-  static int64_t bytes(int64_t tokens, int64_t slots) {
-    return tokens * sizeof(uint16_t) + slots * sizeof(Slot);
-  }
+  explicit WorkingSet(int64_t slots) : buckets_(slots, kNone), slots_(slots) {}
 
   // Until the next round, no row that is found or placed is evicted.
-  void start_round() { ++round_, pinned_ = 0; }
-
-  bool holds(uint32_t token) const { return slot_of_[token] >= kBlock; }
-
-  uint32_t find(uint32_t token) {
-    if (!holds(token)) return 0;
-    Slot& slot = slots_[slot_of_[token]];
-    if (slot.round != round_) {
-      slot.round = round_, ++pinned_;
-      slot.heat = std::min<uint8_t>(slot.heat + 1, kMaxHeat);
-    }
-    return slot_of_[token];
+  void start_round() {
+    for (const uint32_t slot : pinned_) slots_[slot].pinned = false;
+    pinned_.clear();
   }
 
-  // A slot for a row that is not held, or 0 if this round has taken them all.
-  uint32_t place(uint32_t token) {
-    if (pinned_ + kBlock == slots_.size()) return 0;
+  bool holds(uint64_t row) { return *link_to(row) != kNone; }
+
+  uint32_t find(uint64_t row) {
+    const uint32_t slot = *link_to(row);
+    if (slot != kNone && !slots_[slot].pinned) {
+      slots_[slot].heat = std::min<uint8_t>(slots_[slot].heat + 1, kMaxHeat);
+      pin(slot);
+    }
+    return slot;
+  }
+
+  // A slot for a row that is not held, or kNone if this round has taken them all.
+  uint32_t place(uint64_t row) {
+    if (pinned_.size() == slots_.size()) return kNone;
     for (;;) {
-      if (++hand_ == slots_.size()) hand_ = kBlock;
+      if (++hand_ >= slots_.size()) hand_ = 0;
       Slot& slot = slots_[hand_];
-      if (slot.round == round_) continue;
+      if (slot.pinned) continue;
       if (slot.heat == 0) break;
       --slot.heat;
     }
-    if (slot_of_[slots_[hand_].token] == hand_) slot_of_[slots_[hand_].token] = 0;
-    slots_[hand_] = {round_, token, 0};
-    ++pinned_;
-    return slot_of_[token] = uint16_t(hand_);
+    if (slots_[hand_].used) forget(slots_[hand_].row);
+    slots_[hand_] = {row, kNone, 0, true, false};
+    *link_to(row) = hand_;
+    pin(hand_);
+    return hand_;
   }
 
-  void forget(int64_t first, int64_t count) { std::fill_n(slot_of_.begin() + first, count, 0); }
+  void forget(uint64_t row) {
+    uint32_t* link = link_to(row);
+    if (*link == kNone) return;
+    Slot& slot = slots_[*link];
+    *link = slot.next;
+    slot.used = false, slot.heat = 0;
+  }
 
-  // Marks a row that is not held as requested ahead of need.
-  void mark(uint32_t token) { slot_of_[token] = 1; }
-  bool is_marked(uint32_t token) const { return slot_of_[token] == 1; }
+  void forget_all() {
+    std::fill(buckets_.begin(), buckets_.end(), kNone);
+    std::fill(slots_.begin(), slots_.end(), Slot{});
+    pinned_.clear();
+  }
 
  private:
-  static constexpr uint8_t kMaxHeat = 7;
+  static constexpr uint8_t kMaxHeat = 3;
 
   struct Slot {
-    uint64_t round;
-    uint32_t token;
+    uint64_t row;
+    uint32_t next;
     uint8_t heat;
+    bool used, pinned;
   };
+  static_assert(sizeof(Slot) + 2 * sizeof(uint32_t) == kBytesPerSlot);
 
-  std::vector<uint16_t> slot_of_;
+  // What points to the row's slot, or ends its chain.
+  uint32_t* link_to(uint64_t row) {
+    uint32_t* link = &buckets_[(row * 0x9E3779B97F4A7C15 >> 32) * buckets_.size() >> 32];
+    while (*link != kNone && slots_[*link].row != row) link = &slots_[*link].next;
+    return link;
+  }
+
+  void pin(uint32_t slot) {
+    slots_[slot].pinned = true;
+    pinned_.push_back(slot);
+  }
+
+  std::vector<uint32_t> buckets_, pinned_;
   std::vector<Slot> slots_;
-  uint64_t round_ = 1;
-  size_t hand_ = kBlock - 1, pinned_ = 0;
+  uint32_t hand_ = kNone;
 };
 
 }  // namespace foveal

@@ -8,7 +8,6 @@ namespace foveal {
 void bind_pager(nb::module_& m) {
   nb::exception<RowsError>(m, "RowsError",
                            nb::module_::import_("foveal.errors").attr("FovealError"));
-  m.attr("MAX_PAGES") = WorkingSet::kMaxSlots / kBlock;
 
   nb::class_<RowFile>(m, "RowFile").def(nb::init<int, std::string>());
   nb::class_<Pager>(m, "Pager")

@@ -6,7 +6,6 @@ BLOCK: int
 DENSE_BEFORE: int
 WIDTH_UNIT: int
 MAX_WIDTH: int
-MAX_PAGES: int
 
 class Index:
     def __init__(

@@ -55,7 +55,7 @@ def test_a_saved_cache_opens_under_a_budget_and_saves_again(tmp_path, kind):
 
 @pytest.fixture
 def saved(tmp_path):
-    model, path = foveal.enable(tiny(head_dim=64, initializer_range=0.12)), tmp_path / "cache"
+    model, path = foveal.enable(tiny(head_dim=64, initializer_range=0.1)), tmp_path / "cache"
     cache = foveal.Cache(model)
     model(tokens(4000), cache=cache)
     cache.save(path)
@@ -72,7 +72,7 @@ def test_a_saved_cache_is_not_read_whole(saved):
     assert after.write_chars - before.write_chars < 10_000
     path.unlink()
     model(tokens(1), cache=cache)
-    assert 0 < traffic_of(cache).bytes_read < 4000 * 256 * 4 / 2
+    assert 0 < traffic_of(cache).bytes_read < 0.2 * 4000 * 256 * 4
 
 
 @pytest.mark.parametrize("count", [1, 100])

@@ -35,7 +35,7 @@ class Budget:
     def pages(self, shape: Shape, dtype: torch.dtype, blocks: int) -> int:
         """The largest working set that fits and is of use. It may be below MIN_PAGES."""
         base, one = (self.needed(shape, dtype, blocks, pages) for pages in (0, 1))
-        return min((self.total - base) // (one - base), max(blocks, 1) + 1, lib.MAX_PAGES)
+        return min((self.total - base) // (one - base), max(blocks, 1) + 1)
 
     def check(self, shape: Shape, dtype: torch.dtype, tokens: int) -> None:
         needed = self.needed(shape, dtype, blocks_for(tokens))

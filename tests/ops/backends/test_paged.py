@@ -75,16 +75,28 @@ def test_only_picked_rows_are_read_and_only_once(paged):
     assert index._storage.traffic == Traffic(picks, 0, picks, 0, picks * 256)
 
 
-def test_rows_that_are_often_picked_outlast_the_others(paged):
-    query, keys, values = gaussian(heads=1, kv_heads=1, queries=60, length=8200, sharpness=1.5)
-    index = paged(keys, values, pages=5)
-    for i in range(1, 60):
-        foveal.attention(query[:, :, i, None], index)
+def test_a_row_that_is_often_picked_outlasts_the_others(paged):
+    """Between its uses, more rows pass than there are slots, so the least recent would go."""
+    keys = torch.nn.functional.normalize(torch.randn(1, 1, 8193, 64), dim=-1)
+    index = paged(keys, keys, pages=2)
+
+    def misses(token):
         before = index._storage.traffic.missed
-        if i % 3 == 1:
-            foveal.attention(query[:, :, :1], index)
-            assert i < 30 or index._storage.traffic.missed == before
-    assert index._storage.traffic.missed > 3 * 512
+        foveal.attention(keys[:, :, token, None], index, scale=40.0)
+        return index._storage.traffic.missed - before
+
+    assert [misses(0) for _ in range(4)] == [1, 0, 0, 0]
+    assert sum(map(misses, range(1, 300))) == 299
+    assert (misses(0), misses(1)) == (0, 1)
+
+
+def test_heads_share_the_slots(paged):
+    query, keys, values = gaussian(heads=4, kv_heads=4, queries=1, length=4097)
+    query[:, 1:] = 0
+    index, plain = paged(keys, values, pages=2), foveal.KVIndex(keys, values)
+    assert_equal(query, index, plain, threshold=0.005)
+    traffic = index._storage.traffic
+    assert 128 < traffic.missed == traffic.bytes_read / 256
 
 
 @pytest.mark.parametrize("seed", range(6))

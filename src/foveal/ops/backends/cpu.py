@@ -20,14 +20,20 @@ def to_pages(keys: Tensor, values: Tensor, pages: Tensor) -> None:
 
 
 class NativeStorage(Storage):
-    """rows: [pages, batch, kv_heads, 2, BLOCK, width], exact keys and values."""
+    """rows: [pages, batch, kv_heads, 2, BLOCK, width], exact keys and values.
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, blocks: int, pages: int) -> None:
+    The kernels' table has an entry for each page, or `by_head` for each head of each.
+    """
+
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, blocks: int, pages: int, by_head: bool = False
+    ) -> None:
         super().__init__(shape, dtype, blocks, torch.device("cpu"))
         heads = shape.batch, shape.kv_heads
         self.rows = allocate((pages, *heads, 2, BLOCK, shape.width), dtype)
         self.codes = allocate((blocks, *heads, lib.record_bytes(shape.width)), torch.uint8)
-        offsets = torch.arange(pages, device="cpu") * (self.rows.stride(0) * dtype.itemsize)
+        step = self.rows.stride(2 if by_head else 0) * dtype.itemsize
+        offsets = torch.arange(0, self.rows.nbytes, step, device="cpu")
         self._pages = offsets + self.rows.data_ptr()
         self.handle = lib.Index(
             self._pages.data_ptr(),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal.ops.backends.cpu import CpuStorage, NativeStorage, to_pages
 from foveal.ops.budget import MIN_PAGES, Budget
-from foveal.ops.native import lib
+from foveal.ops.native import as_rows, lib, view
 from foveal.ops.rowfiles import RowFile, StoredRows
 from foveal.ops.storage import BLOCK, Lookup, Shape, Storage, blocks_for
 
@@ -53,7 +53,7 @@ class PagedStorage(NativeStorage):
                 "the memory budget leaves little room beside the codes, so decoding will be slow",
                 stacklevel=1,
             )
-        super().__init__(shape, dtype, blocks, pages)
+        super().__init__(shape, dtype, blocks, pages, by_head=True)
         self.budget, self._spill = budget, spill or RowFile.temporary(budget.folder)
         self._mapped: dict[int, RowFile] = {}  # Keeps each block's file open.
         self.pager = lib.Pager(self.handle, blocks, pages, self._spill.handle)
@@ -68,6 +68,15 @@ class PagedStorage(NativeStorage):
         other.codes[:used], other._mapped = self.codes[:used], self._mapped
         other.pager.inherit(self.pager, used)
         return other
+
+    def request(self, length: int, forecast: Tensor | None) -> None:
+        """Starts to fetch as many rows as the last query picked: its own, or those that score
+        highest against `forecast`, [batch, kv_heads, 1, head_dim]."""
+        if forecast is None:
+            lib.request_recent(self.handle, length)
+        else:
+            rows = as_rows(forecast)
+            lib.request_forecast(self.handle, length, view(rows))
 
     def map_blocks(
         self, first: int, keys: StoredRows, values: StoredRows, skipped: int, codes: Tensor
