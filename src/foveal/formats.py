@@ -11,3 +11,4 @@ class Format:
 
 CACHE = Format("foveal-cache", 1)  # What `Cache.save` writes.
 PREFIX = Format("foveal-prefix", 1)  # A segment in the prefix store.
+FORECAST = Format("foveal-forecast", 1)

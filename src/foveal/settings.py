@@ -18,12 +18,12 @@ def parse_size(label: str, text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def memory_size(memory: int | str | None) -> int | None:
+def memory_size(memory: int | str | None, label: str = "memory") -> int | None:
     """A `memory` argument, in bytes."""
     if isinstance(memory, str):
-        return parse_size("memory", memory)
+        return parse_size(label, memory)
     if memory is not None and (type(memory) is not int or memory < 0):
-        raise FovealError(f"memory takes bytes, or a size such as '500MB', not {memory!r}")
+        raise FovealError(f"{label} takes bytes, or a size such as '500MB', not {memory!r}")
     return memory
 
 

@@ -194,3 +194,13 @@ def test_a_mistake_gets_one_line(run, arguments, cause):
     (line,) = result.err
     assert cause in line
     assert (bool(result.code), result.out) == (True, "")
+
+
+def test_a_memory_budget(run, folder):
+    Path("a.txt").write_text(prose(4000))
+    command = ["ask", "a.txt", "-q", "Why?", "--model", folder, "--max-new-tokens", 5, "--no-cache"]
+    assert run(*command, "--memory", "2MB").out == run(*command).out != ""
+    for size, cause in {"100KB": "needs at least 1MB", "lots": "--memory takes a size"}.items():
+        result = run(*command, "--memory", size)
+        assert (result.code, result.out, len(result.err)) == (1, "", 1)
+        assert cause in result.err[0]

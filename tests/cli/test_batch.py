@@ -169,3 +169,9 @@ def test_ray_with_a_worker_killed_equals_one_process(run, command):
     assert json.loads(out) == {"answered": 200, "resumed": 0, "errors": 0}
     run(*command, "whole.jsonl", "--no-cache")
     assert results() == results("whole.jsonl")
+
+
+def test_a_memory_budget_reaches_the_worker(run, command):
+    write_jobs(1, 1)
+    run(*command, "out.jsonl", "--memory", "10KB")
+    assert "needs at least 1MB" in results()[0]["error"]

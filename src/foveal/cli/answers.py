@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from foveal.cli import options
 from foveal.cli.console import note, printable
 from foveal.cli.progress import SessionProgress
-from foveal.settings import parse_size
+from foveal.settings import memory_size
 
 if TYPE_CHECKING:
     from foveal.engine.session import Answer, Session
@@ -32,7 +32,7 @@ class Setup:
         cache: bool,
         progress: SessionProgress,
     ) -> "Session":
-        memory = None if self.memory is None else parse_size("--memory", self.memory)
+        memory = memory_size(self.memory, "--memory")
         documents = options.documents(files, encoding)  # Mistakes here need not wait for torch.
         self.threads = options.start_torch(self.threads)
         from foveal.engine.session import Session

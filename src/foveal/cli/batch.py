@@ -16,6 +16,7 @@ from foveal.engine.batch.jobs import Settings, grouped, read_jobs
 from foveal.engine.batch.results import Outcome, Results
 from foveal.engine.documents.text import check_encoding
 from foveal.errors import FovealError
+from foveal.settings import memory_size
 
 _RAY_THREADS = 2
 
@@ -31,6 +32,7 @@ def batch(
     system: options.System = None,
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
+    memory: options.Memory = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on Ray; `local` starts it here.")
     ] = None,
@@ -47,6 +49,7 @@ def batch(
         raise FovealError("--workers needs --ray")
     if encoding is not None:
         check_encoding(encoding)
+    size = memory_size(memory, "--memory")
     settings = Settings(model, weights, threshold, encoding, system, max_new_tokens, temperature)
     jobs = read_jobs(file, settings)
 
@@ -60,13 +63,19 @@ def batch(
             each = threads or _RAY_THREADS
             with redirect_stdout(sys.stderr):  # Ray prints when a worker dies.
                 yield from answer_on_ray(
-                    groups, settings, address=ray, workers=workers, threads=each, cache=not no_cache
+                    groups,
+                    settings,
+                    address=ray,
+                    workers=workers,
+                    threads=each,
+                    cache=not no_cache,
+                    memory=size,
                 )
         elif groups:
             options.start_torch(threads)
             from foveal.engine.batch.worker import Worker
 
-            worker = Worker(settings, not no_cache, progress.reading)
+            worker = Worker(settings, not no_cache, size, progress.reading)
             for group in groups:
                 yield from worker.answer(group)
 

@@ -18,7 +18,7 @@ _RETRIES = 5  # A document that kills every worker must not be tried for ever.
 
 
 class FovealWorker:
-    def __init__(self, settings: Settings, cache: bool, threads: int) -> None:
+    def __init__(self, settings: Settings, cache: bool, memory: int | None, threads: int) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         import torch
 
@@ -27,7 +27,7 @@ class FovealWorker:
         torch.set_num_threads(threads)
         self._worker: Worker | str
         try:
-            self._worker = Worker(settings, cache)
+            self._worker = Worker(settings, cache, memory)
         except FovealError as error:  # Raised here, it would reach the user as a page of traceback.
             self._worker = str(error)
 
@@ -46,6 +46,7 @@ def answer_on_ray(
     workers: int | None,
     threads: int,
     cache: bool,
+    memory: int | None,
 ) -> Iterator[tuple[str, Outcome]]:
     """Yields a group's outcomes once it is done. Each worker takes `threads` of Ray's CPUs."""
     if Path(settings.model).is_dir():
@@ -65,7 +66,7 @@ def answer_on_ray(
         )
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             FovealWorker,
-            fn_constructor_args=(settings, cache, threads),
+            fn_constructor_args=(settings, cache, memory, threads),
             compute=pool,
             num_cpus=threads,
             max_task_retries=_RETRIES,

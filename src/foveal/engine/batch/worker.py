@@ -14,10 +14,16 @@ from foveal.errors import FovealError
 
 class Worker:
     def __init__(
-        self, settings: Settings, cache: bool, on_progress: Callable[[int, int], None] | None = None
+        self,
+        settings: Settings,
+        cache: bool,
+        memory: int | None,
+        on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
         options: dict[str, Any] = {"weights": settings.weights, "threshold": settings.threshold}
-        self._session = Session(settings.model, cache=cache, on_progress=on_progress, **options)
+        self._session = Session(
+            settings.model, cache=cache, memory=memory, on_progress=on_progress, **options
+        )
         self._encoding = settings.encoding
         assert self._session._reader  # A model that cannot load is the run's error, not a job's.
 
