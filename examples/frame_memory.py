@@ -32,9 +32,10 @@ Choices = dict[str, list[list[int]]]  # For each method and frame, the earlier f
 
 def load_photo(name: str) -> Tensor:
     """[1, 3, height, width], normalised as in DINOv2's training."""
-    pixels: Tensor = torch.from_numpy(getattr(skimage.data, name)()) / 255
+    pixels = torch.from_numpy(getattr(skimage.data, name)()) / 255
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-    return ((pixels - mean) / deviation).permute(2, 0, 1)[None]
+    photo: Tensor = (pixels - mean) / deviation
+    return photo.permute(2, 0, 1)[None]
 
 
 def camera_path(photo: Tensor, frames: int) -> Tensor:
