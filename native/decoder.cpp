@@ -125,7 +125,13 @@ void add_feed_forward(const Layer& layer, int64_t vectors, float* hidden, Memory
       route(logits + i * count, count, layer, &experts[i * top_k], &weights[i * top_k]);
     });
   }
-  add_experts(layer.experts, normed, {experts.data(), weights.data(), top_k}, hidden);
+  const Routes routes{experts.data(), weights.data(), top_k};
+  if (layer.supply) {
+    Mixture mixture(layer.experts, normed, routes, hidden);
+    layer.supply(&mixture);
+  } else {
+    add_experts(layer.experts, normed, routes, hidden);
+  }
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct Layer {
   Experts experts;
   int top_k;
   float attention_scale, residual_scale;
+  Supplier supply;  // Empty if the experts are all in memory.
 };
 
 // New tokens, for each row of the batch.

@@ -15,12 +15,13 @@ struct Queues {
   std::vector<int64_t> routes;
   std::vector<const std::byte*> inputs;
 
-  Queues(const Experts& experts, const Inputs& all, const Routes& chosen)
+  // Only the experts whose numbers lie in the range count as busy.
+  Queues(const Experts& experts, Range numbers, const Inputs& all, const Routes& chosen)
       : routes(all.size() * chosen.top_k), inputs(routes.size()) {
     std::vector<int64_t> next(experts.size() + 1);
     for (size_t route = 0; route < routes.size(); ++route) ++next[chosen.experts[route] + 1];
     std::partial_sum(next.begin(), next.end(), next.begin());
-    for (size_t e = 0; e < experts.size(); ++e) {
+    for (int64_t e = numbers.begin; e < numbers.end; ++e) {
       if (next[e + 1] > next[e]) busy.push_back({&experts[e], next[e], next[e + 1] - next[e]});
     }
     for (size_t route = 0; route < routes.size(); ++route) {
@@ -31,11 +32,10 @@ struct Queues {
   }
 };
 
-}  // namespace
-
-void add_experts(const Experts& experts, const Inputs& inputs, const Routes& routes, float* out) {
+void add_range(const Experts& experts, Range numbers, const Inputs& inputs, const Routes& routes,
+               float* out) {
   const Kernels& kernel = kernels();
-  const Queues queues(experts, inputs, routes);
+  const Queues queues(experts, numbers, inputs, routes);
   const int inner = experts[0].gate.outputs, outputs = experts[0].down.outputs;
   static thread_local Workspace memory;
   const Inputs hidden(experts[0].down, queues.routes.size(), memory);
@@ -70,6 +70,46 @@ void add_experts(const Experts& experts, const Inputs& inputs, const Routes& rou
                    });
         }
       });
+}
+
+}  // namespace
+
+void add_experts(const Experts& experts, const Inputs& inputs, const Routes& routes, float* out) {
+  add_range(experts, {0, int64_t(experts.size())}, inputs, routes, out);
+}
+
+std::vector<int64_t> Mixture::demand() const {
+  std::vector<int64_t> counts(experts_.size());
+  for (int64_t route = 0; route < tokens() * routes_.top_k; ++route)
+    ++counts[routes_.experts[route]];
+  return counts;
+}
+
+void Mixture::add(const Wave& wave) {
+  for (auto [number, address] : wave) {
+    Expert& expert = experts_[number];
+    for (Matrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
+      matrix->data = reinterpret_cast<const std::byte*>(address);
+      address += strips_for(matrix->outputs) * strip_bytes(matrix->inputs);
+    }
+  }
+  add_range(experts_, {wave.front().first, wave.back().first + 1}, inputs_, routes_, out_);
+}
+
+void read_experts(const RowFile& file, const std::vector<std::pair<int64_t, uintptr_t>>& spans,
+                  int64_t bytes, int threads) {
+  // Asking for all first lets the disk work on later experts while earlier ones are copied.
+  for (const auto& span : spans) request(file, span.first, bytes);
+  // Each thread takes a part of each expert, so that even one keeps them all busy.
+  std::atomic<Outcome> failure{0};
+  parallel_for(spans.size() * threads, threads, [&](int64_t task, int) {
+    const auto [offset, address] = spans[task / threads];
+    const int64_t part = task % threads;
+    const int64_t begin = bytes * part / threads, end = bytes * (part + 1) / threads;
+    void* out = reinterpret_cast<void*>(address + begin);
+    if (const Outcome outcome = read_at(file, offset + begin, end - begin, out)) failure = outcome;
+  });
+  if (failure) throw_failure(file, failure, "read");
 }
 
 }  // namespace foveal

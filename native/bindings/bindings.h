@@ -4,7 +4,9 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -30,6 +32,7 @@ inline Tensor tensor(const View& view) {
 
 constexpr nb::call_guard<nb::gil_scoped_release> without_gil;
 
+void bind_offload(nb::module_& m);
 void bind_pager(nb::module_& m);
 
 }  // namespace foveal

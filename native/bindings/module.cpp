@@ -113,10 +113,10 @@ void bind_decoder(nb::module_& m) {
   });
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<Norm, Norm, Norm, Norm, std::array<Matrix, 3>, Matrix, std::optional<Matrix>,
-                    Experts, int, float, float>(),
+                    Experts, int, float, float, Supplier>(),
            "before_attention"_a, "query_norm"_a, "key_norm"_a, "before_experts"_a, "qkv"_a,
            "output"_a, "router"_a.none(), "experts"_a, "top_k"_a, "attention_scale"_a,
-           "residual_scale"_a);
+           "residual_scale"_a, "supply"_a.none());
 
   // Returns how many layers ran before any overflowed its index, and the counts.
   m.def(
@@ -146,5 +146,6 @@ NB_MODULE(_native, m) {
   bind_index(m);
   bind_pager(m);
   bind_weights(m);
+  bind_offload(m);
   bind_decoder(m);
 }

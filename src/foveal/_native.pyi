@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from foveal.errors import FovealError
 
 View = tuple[int, int, int, int, int, int]
@@ -84,6 +86,26 @@ def add_experts(
     /,
 ) -> None: ...
 
+class Mixture:
+    def tokens(self) -> int: ...
+    def demand(self) -> list[int]: ...
+    def add(self, wave: list[tuple[int, int]], /) -> None: ...
+
+def add_supplied_experts(
+    shapes: list[Expert],
+    supply: Callable[[Mixture], None],
+    input: int,
+    count: int,
+    chosen: int,
+    weights: int,
+    top_k: int,
+    out: int,
+    /,
+) -> None: ...
+def read_experts(
+    file: RowFile, spans: list[tuple[int, int]], size: int, threads: int, /
+) -> None: ...
+
 class Norm:
     def __init__(self, weight: int, epsilon: float, /) -> None: ...
 
@@ -102,6 +124,7 @@ class Layer:
         top_k: int,
         attention_scale: float,
         residual_scale: float,
+        supply: Callable[[Mixture], None] | None,
     ) -> None: ...
 
 def run_layers(
