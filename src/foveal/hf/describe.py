@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.nn.int8 import Int8Experts, Int8Linear
+from foveal.nn.int8 import Int8Experts, Int8Linear, OffloadedExperts
 from foveal.ops.int8 import Int8Matrix
 from foveal.ops.native import address, lib
 
@@ -43,12 +43,14 @@ def describe_layer(layer: Any, config: Any) -> lib.Layer:
         raise UnsupportedError("the kernels need whole GQA groups and sizes divisible by 8")
     inner = config.intermediate_size
     shapes = [(inner, channels), (inner, channels), (channels, inner)]
-    router, top_k = None, 1
+    router, top_k, supply = None, 1, None
     if family == "GraniteMoe":
         mixture = _expect(layer.block_sparse_moe, "GraniteMoeMoE")
         experts, top_k = _experts(mixture.experts, shapes), mixture.router.top_k
         weight = _expect(mixture.router, "GraniteMoeTopKRouter").weight
         router = _float_matrix(weight, None, (len(experts), channels))
+        if type(mixture.experts) is OffloadedExperts:
+            supply = mixture.experts.supplier()
     else:
         mlp = _gated(_expect(layer.mlp, f"{family}MLP"))
         experts = [lib.Expert(*_matrices([mlp.gate_proj, mlp.up_proj, mlp.down_proj], shapes))]
@@ -68,6 +70,7 @@ def describe_layer(layer: Any, config: Any) -> lib.Layer:
         top_k=top_k,
         attention_scale=attention.scaling,
         residual_scale=getattr(layer, "residual_multiplier", 1.0),
+        supply=supply,
     )
 
 
@@ -139,6 +142,9 @@ def _matrices(modules: list[Any], shapes: list[Shape]) -> list[lib.Matrix]:
 def _experts(block: Any, shapes: list[Shape]) -> list[lib.Expert]:
     describe: Any
     experts: list[tuple[Any, ...]]
+    if type(block) is OffloadedExperts:
+        _check_shape(block.layout.shapes[0], shapes[0])
+        return block.layout.describe()
     if type(block) is Int8Experts:
         describe, experts = _int8_matrix, block.experts
     else:

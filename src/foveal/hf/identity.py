@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from foveal.hf.quantize import weight_format
 from foveal.hf.state import decoder_of
+from foveal.nn.int8 import OffloadedExperts
+from foveal.ops.experts.file import FiledExperts
 from foveal.ops.tensorfile import checksum, dtype_name
 
 Identity = dict[str, Any]  # As JSON; docs/caches.md lists the fields.
@@ -33,7 +35,7 @@ def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None
     decoder = decoder_of(model)
     inner, everything = dict(_tensors(decoder)), dict(_tensors(model))
     unique = {id(tensor): tensor for tensor in (*inner.values(), *everything.values())}
-    sums = {key: checksum(tensor) for key, tensor in unique.items()}
+    sums = {key: checksum(x) if isinstance(x, Tensor) else x.checksum for key, x in unique.items()}
     tensors = {name: sums[id(tensor)] for name, tensor in inner.items()}
     adapters = _adapters(decoder)
     prefixes = tuple(f"{path}.{name}." for path, names, _ in adapters for name in names)
@@ -73,8 +75,10 @@ def digest(value: Any) -> str:
 def witness(decoder: nn.Module) -> int:
     """Changes when a weight is edited or replaced, or an adapter is switched. It is quick."""
     versions = (
-        (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-        for _, tensor in _tensors(decoder)
+        (x.data_ptr(), 0 if x.is_inference() else x._version)
+        if isinstance(x, Tensor)
+        else x.checksum
+        for _, x in _tensors(decoder)
     )
     return hash((*versions, repr(_adapters(decoder))))
 
@@ -140,9 +144,11 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, value
 
 
-def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def _tensors(root: nn.Module) -> Iterator[tuple[str, Tensor | FiledExperts]]:
     """The weights, without the buffers that are derived from the configuration."""
     for path, module in root.named_modules():
+        if isinstance(module, OffloadedExperts):  # Named as in memory, so that caches serve both.
+            yield f"{path}.packed", module.filed
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             derived = name in module._non_persistent_buffers_set and name != "packed"
             if tensor is not None and not derived:

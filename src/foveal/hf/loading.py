@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from foveal.errors import FovealError
+from foveal.hf.experts import Offload, move_experts
 from foveal.hf.fused import fuse
 from foveal.hf.quantize import quantize_model
 from foveal.hf.state import decoder_of
@@ -25,10 +26,17 @@ def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTraine
     return model
 
 
-def load_fast(name: str, int8: bool) -> PreTrainedModel:
-    """With native layers where the family has them, but not yet enabled."""
+def load_fast(name: str, int8: bool, offload: Offload | None = None) -> PreTrainedModel:
+    """With native layers where the family has them, but not yet enabled.
+
+    With `offload`, experts go to their file a layer at a time, and are never all in memory.
+    """
+    if offload and not int8:
+        raise FovealError("only int8 experts can be offloaded; use weights='int8'")
     # In the checkpoint's own type the tensors map its file, and take no memory until they are read.
     model = load_plain(name, "auto" if int8 else torch.float32)
+    if offload:
+        move_experts(model, offload, rounding=True)
     if int8:
         quantize_model(model)
         _widen_the_rest(model)

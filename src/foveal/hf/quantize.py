@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from foveal.hf.describe import is_silu
 from foveal.nn.int8 import Int8Embedding, Int8Experts, Int8Linear
-from foveal.ops.int8 import Int8Matrix, quantize
+from foveal.ops.int8 import ExpertLayout, Int8Matrix, quantize
 from foveal.ops.memory import MappedFiles, allocate
 from foveal.ops.native import lib
 
@@ -28,12 +28,9 @@ def quantize_model(model: Any) -> None:
     if all(p.ndim > 1 for p in model.parameters()):
         # transformers reads a model's device and type from a parameter, so one must remain.
         targets = [target for target in targets if target[2] is not model.get_input_embeddings()]
-    shapes = {id(weight): _shapes(module, weight) for *_, module, weight in targets}
-    sizes = {key: sum(lib.packed_bytes(*shape) for shape in own) for key, own in shapes.items()}
-    # One region, so that even small matrices lie on huge pages.
-    room = allocate((sum(sizes.values()),), torch.uint8).split(list(sizes.values()))
-    # Each piece becomes a storage of its own, or pickle would write the whole region for each.
-    free = {key: torch.from_numpy(piece.numpy()) for key, piece in zip(sizes, room, strict=True)}
+    # Experts lie apart from the rest, so that offloading them gives their memory back.
+    free = _cut_region({id(w): _packed_bytes(m, w) for *_, m, w in targets if w.ndim == 2})
+    free |= _cut_region({id(w): _packed_bytes(m, w) for *_, m, w in targets if w.ndim == 3})
     files = MappedFiles()
     done: dict[int, Int8Matrix] = {}
     while targets:  # Popped, so that each original is freed as soon as it is replaced.
@@ -41,7 +38,7 @@ def quantize_model(model: Any) -> None:
         key = id(weight)
         replacement: nn.Module
         if weight.ndim == 3:
-            replacement = _experts(module, free[key], files)
+            replacement = quantize_experts(module, free[key], files)
         else:
             transposed = type(module) is Conv1D
             if key not in done:
@@ -66,11 +63,11 @@ def _targets(model: Any) -> Iterator[tuple[nn.Module, str, Any, Tensor]]:
         table = module is embedding and type(module) is nn.Embedding and module.max_norm is None
         if table or (type(module) in (nn.Linear, Conv1D) and not routes):
             yield model.get_submodule(parent), name, module, module.weight
-        elif _is_gated_experts(module):
+        elif is_gated_experts(module):
             yield model.get_submodule(parent), name, module, module.down_proj
 
 
-def _is_gated_experts(module: nn.Module) -> bool:
+def is_gated_experts(module: nn.Module) -> bool:
     """Whether it is transformers' usual stack of SiLU-gated experts, with nothing added."""
     return (
         {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
@@ -81,17 +78,23 @@ def _is_gated_experts(module: nn.Module) -> bool:
     )
 
 
-def _shapes(module: nn.Module, weight: Tensor) -> list[tuple[int, int]]:
+def _packed_bytes(module: nn.Module, weight: Tensor) -> int:
     if weight.ndim == 3:
-        count, channels, inner = weight.shape
-        return [(inner, channels), (inner, channels), (channels, inner)] * count
-    rows, columns = weight.shape
-    return [(columns, rows) if type(module) is Conv1D else (rows, columns)]
+        return len(weight) * ExpertLayout(*weight.shape).expert_bytes
+    return lib.packed_bytes(*(weight.T if type(module) is Conv1D else weight).shape)
 
 
-def _experts(module: Any, room: Tensor, files: MappedFiles) -> Int8Experts:
-    count, channels, inner = module.down_proj.shape
-    experts = Int8Experts(room.view(count, -1), channels, inner)
+def _cut_region(sizes: dict[int, int]) -> dict[int, Tensor]:
+    """Pieces of one region, so that even small matrices lie on huge pages."""
+    room = allocate((sum(sizes.values()),), torch.uint8).split(list(sizes.values()))
+    # Each piece becomes a storage of its own, or pickle would write the whole region for each.
+    return {key: torch.from_numpy(piece.numpy()) for key, piece in zip(sizes, room, strict=True)}
+
+
+def quantize_experts(module: Any, room: Tensor, files: MappedFiles) -> Int8Experts:
+    """room: uint8 [experts * the bytes of each]"""
+    layout = ExpertLayout(*module.down_proj.shape)
+    experts = Int8Experts(room.view(layout.count, -1), layout)
     for matrices, gate_up, down in zip(
         experts.experts, module.gate_up_proj, module.down_proj, strict=True
     ):

@@ -1,21 +1,27 @@
 """Modules with int8 weights. Their state dicts hold floats, so a saved model loads anywhere."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from foveal.ops.int8 import Int8Matrix, dequantize, linear, mix_experts
+from foveal.ops.experts.file import FiledExperts
+from foveal.ops.experts.store import ExpertStore
+from foveal.ops.int8 import (
+    ExpertLayout,
+    Int8Matrix,
+    dequantize,
+    linear,
+    mix_experts,
+    mix_supplied_experts,
+    needs_gradients,
+)
 from foveal.ops.native import lib
 
 
 class _Int8Module(nn.Module):
-    packed: Tensor
-
-    def __init__(self, packed: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("packed", packed, persistent=False)
-
     def float_weights(self) -> dict[str, Tensor]:
         """As the module that this one replaced would hold them."""
         raise NotImplementedError
@@ -26,8 +32,11 @@ class _Int8Module(nn.Module):
 
 
 class _OneMatrix(_Int8Module):
+    packed: Tensor
+
     def __init__(self, matrix: Int8Matrix, transposed: bool = False) -> None:
-        super().__init__(matrix.data)
+        super().__init__()
+        self.register_buffer("packed", matrix.data, persistent=False)
         self.out_features, self.in_features = matrix.outputs, matrix.inputs
         self.transposed = transposed
 
@@ -66,20 +75,17 @@ class Int8Embedding(_OneMatrix):
         return dequantize(self.matrix, ids)
 
 
-class Int8Experts(_Int8Module):
-    """`packed` is [experts, bytes], with each one's gate, up and down matrices side by side."""
-
-    def __init__(self, packed: Tensor, channels: int, inner: int) -> None:
-        super().__init__(packed)
-        self.shapes = [(inner, channels), (inner, channels), (channels, inner)]
+class _GatedExperts(_Int8Module):
+    def __init__(self, layout: ExpertLayout) -> None:
+        super().__init__()
+        self.layout = layout
 
     def expert(self, number: int) -> tuple[Int8Matrix, ...]:
-        parts = self.packed[number].split([lib.packed_bytes(*shape) for shape in self.shapes])
-        return tuple(Int8Matrix(x, *shape) for x, shape in zip(parts, self.shapes, strict=True))
+        raise NotImplementedError
 
     @property
     def experts(self) -> list[tuple[Int8Matrix, ...]]:
-        return [self.expert(number) for number in range(len(self.packed))]
+        return [self.expert(number) for number in range(self.layout.count)]
 
     def float_weights(self) -> dict[str, Tensor]:
         gate, up, down = (
@@ -94,3 +100,41 @@ class Int8Experts(_Int8Module):
         used, chosen = top_k_index.unique(return_inverse=True)  # A step needs few of the many.
         experts = [self.expert(number) for number in used.tolist()]
         return mix_experts(hidden_states, experts, chosen, top_k_weights)
+
+
+class Int8Experts(_GatedExperts):
+    packed: Tensor  # uint8 [experts, layout.expert_bytes]
+
+    def __init__(self, packed: Tensor, layout: ExpertLayout) -> None:
+        super().__init__(layout)
+        self.register_buffer("packed", packed, persistent=False)
+
+    def expert(self, number: int) -> tuple[Int8Matrix, ...]:
+        return self.layout.split(self.packed[number])
+
+
+class OffloadedExperts(_GatedExperts):
+    """A layer's experts in a file, some of which are in a store that all layers share."""
+
+    def __init__(self, store: ExpertStore, layer: int) -> None:
+        super().__init__(store.layers[layer].layout)
+        self.store, self.layer = store, layer
+
+    @property
+    def filed(self) -> FiledExperts:
+        return self.store.layers[self.layer]
+
+    def supplier(self) -> Callable[[lib.Mixture], None]:
+        # Not a bound method: Python could not collect a cycle that led through a native layer.
+        return partial(self.store.supply, self.layer)
+
+    def expert(self, number: int) -> tuple[Int8Matrix, ...]:
+        """A copy from the file, outside the budget, for state dicts and gradients."""
+        return self.layout.split(self.filed.copy(number))
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if top_k_index.numel() == 0 or needs_gradients(hidden_states, top_k_weights):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        return mix_supplied_experts(
+            hidden_states, self.layout, self.supplier(), top_k_index, top_k_weights
+        )

@@ -4,6 +4,7 @@ Every 16 weights share a scale. Inputs are rounded to int8 as they come, with a 
 channels, so an outlier channel costs precision in its own group only.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,33 @@ class Int8Matrix:
         if not self.data.is_cpu:
             raise FovealError(f"int8 weights run on the CPU only, not on {self.data.device}")
         return lib.Matrix(self.data.data_ptr(), address(bias), self.outputs, self.inputs, True)
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """Of a layer's experts. Each is a run of bytes: its gate, up and down matrices side by side."""
+
+    count: int
+    channels: int
+    inner: int
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        widening = self.inner, self.channels
+        return [widening, widening, (self.channels, self.inner)]
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(lib.packed_bytes(*shape) for shape in self.shapes)
+
+    def split(self, packed: Tensor) -> tuple[Int8Matrix, ...]:
+        """packed: uint8 [expert_bytes]"""
+        parts = packed.split([lib.packed_bytes(*shape) for shape in self.shapes])
+        return tuple(Int8Matrix(x, *shape) for x, shape in zip(parts, self.shapes, strict=True))
+
+    def describe(self) -> list[lib.Expert]:
+        """For the kernels, without addresses: a supplier gives those."""
+        return [lib.Expert(*(lib.Matrix(0, 0, *shape, True) for shape in self.shapes))] * self.count
 
 
 def quantize(weight: Tensor, out: Tensor | None = None) -> Int8Matrix:
@@ -66,14 +94,9 @@ def mix_experts(
     experts: the gate, up and down matrices of each
     chosen, weights: [tokens, top_k]
     """
-    if x.ndim != 2 or chosen.shape != weights.shape or chosen.shape[:-1] != x.shape[:1]:
-        raise FovealError(
-            f"experts take [tokens, channels] and two of [tokens, top_k], not "
-            f"{list(x.shape)}, {list(chosen.shape)} and {list(weights.shape)}"
-        )
-    chosen = _checked(chosen, len(experts), "expert")
+    chosen = _checked_routes(x, len(experts), chosen, weights)
     out = torch.zeros(x.shape, dtype=torch.float32)
-    if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+    if needs_gradients(x, weights):
         for number in chosen.unique().tolist():
             gate, up, down = experts[number]
             token, slot = (chosen == number).nonzero(as_tuple=True)
@@ -87,6 +110,36 @@ def mix_experts(
             table, address(rows), len(rows), address(chosen), address(weights), top_k, address(out)
         )
     return out.to(x.dtype)
+
+
+def mix_supplied_experts(
+    x: Tensor,
+    layout: ExpertLayout,
+    supply: Callable[[lib.Mixture], None],
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """`mix_experts` without gradients, for experts that `supply` brings into memory in turn."""
+    chosen = _checked_routes(x, layout.count, chosen, weights)
+    top_k, out = chosen.shape[1], torch.zeros(x.shape, dtype=torch.float32)
+    rows, weights = _floats(x, layout.channels), _floats(weights, top_k)
+    routes = address(chosen), address(weights), top_k
+    table = layout.describe()
+    lib.add_supplied_experts(table, supply, address(rows), len(rows), *routes, address(out))
+    return out.to(x.dtype)
+
+
+def needs_gradients(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _checked_routes(x: Tensor, count: int, chosen: Tensor, weights: Tensor) -> Tensor:
+    if x.ndim != 2 or chosen.shape != weights.shape or chosen.shape[:-1] != x.shape[:1]:
+        raise FovealError(
+            f"experts take [tokens, channels] and two of [tokens, top_k], not "
+            f"{list(x.shape)}, {list(chosen.shape)} and {list(weights.shape)}"
+        )
+    return _checked(chosen, count, "expert")
 
 
 def _floats(x: Tensor, channels: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Int8 experts in a file, with some of them in memory."""
