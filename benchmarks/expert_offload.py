@@ -27,7 +27,6 @@ from transformers import AutoTokenizer
 import foveal
 from foveal.engine.workers import peak_memory
 from foveal.hf.experts import Offload, move_experts
-from foveal.hf.loading import load_fast
 from foveal.memory.experts import LruPolicy, SpAc, SpAcPolicy, offload_experts, offload_plan
 from foveal.ops.experts.slots import Integers, Policy, Slots
 
@@ -209,7 +208,7 @@ def measure_memory(early: bool) -> None:
         print(f"{stage}: {(now - base) / 1e6:.0f} MB, peak {(peak_memory() - base) / 1e6:.0f} MB")
 
     base = psutil.Process().memory_info().rss
-    model = foveal.enable(load_fast(GRANITE, True, offload_plan("25%") if early else None))
+    model = foveal.load(GRANITE, experts="25%" if early else None)
     report("loaded at 25%" if early else "all resident")
     for budget in ("50%",) if early else ("25%", "50%"):
         offload_experts(model, budget)

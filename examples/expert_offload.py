@@ -4,7 +4,7 @@ import torch
 from transformers import AutoTokenizer
 
 import foveal
-from foveal.memory.experts import SpAc, offload_experts
+from foveal.memory import SpAc, offload_experts
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Correct the spelling: 'A mixture of experts uses only a few of its wieghts at a time.'"

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from foveal.hf.frames import enable_frames
-from foveal.memory.frames import Frame, FrameMemory
+from foveal.memory import FrameMemory, enable_frames
+from foveal.memory.frames import Frame
 
 VIEW = 128  # A view's side in the photograph's pixels.
 SIDE = 56  # Its side as the model sees it: 4 by 4 patches.

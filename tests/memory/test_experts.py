@@ -16,14 +16,12 @@ import torch
 
 import foveal
 from foveal.errors import FovealError
-from foveal.hf.loading import load_fast
 from foveal.memory.experts import (
     LruPolicy,
     SpAc,
     SpAcPolicy,
     balance,
     offload_experts,
-    offload_plan,
     update_scores,
 )
 from foveal.nn.int8 import Int8Experts, OffloadedExperts
@@ -115,13 +113,13 @@ def test_saved_caches_serve_both_models_and_no_other(model, reload, tmp_path):
 
 
 def test_offloading_while_loading(model, tmp_path):
-    early = load_fast(str(tmp_path / "model"), True, offload_plan("25%"))
+    early = foveal.load(tmp_path / "model", experts="25%")
     foveal.enable(early, threshold=0, cache_dtype=torch.float32)
     assert not any(isinstance(module, Int8Experts) for module in early.modules())
     ids = tokens(20)
     assert torch.equal(early(ids).logits, model(ids).logits)
     with pytest.raises(FovealError, match="only int8"):
-        load_fast(str(tmp_path / "model"), False, offload_plan("25%"))
+        foveal.load(tmp_path / "model", weights="float32", experts="25%")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the weights' regions")
@@ -215,7 +213,7 @@ def test_a_fault_is_an_error_and_passes(model, fault, hooked):
     cache = model(ids[:, :20], use_cache=True).cache
     with fault(store.layers[0].file.descriptor) as cause:
         for work in (lambda: model(ids[:, 20:], cache=cache), model.state_dict):
-            with pytest.raises(FovealError, match=f"experts' temporary file.*{cause}"):
+            with pytest.raises(FovealError, match=f"temporary file of the experts.*{cause}"):
                 work()
     assert torch.equal(stepwise(model, ids, [20, 40]), expected)
     if not hooked:  # A native call that fails adds nothing to its cache.

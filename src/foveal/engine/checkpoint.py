@@ -20,6 +20,7 @@ from transformers import (
 from foveal.errors import FovealError
 from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
+from foveal.memory.experts import offload_plan
 from foveal.ops.attend import DEFAULT_THRESHOLD
 from foveal.ops.checks import check_cache_dtype, check_threshold
 from foveal.settings import memory_size
@@ -110,12 +111,14 @@ class Checkpoint:
         threshold: float,
         cache_dtype: torch.dtype | None = None,
         memory: int | str | None = None,
+        experts: int | str | None = None,
     ) -> PreTrainedModel:
         check_settings(weights, threshold)
         check_cache_dtype(cache_dtype)
         memory = memory_size(memory)
+        offload = None if experts is None else offload_plan(experts)
         with self._explained("weights"):
-            model = load_fast(self.name, int8=weights == "int8")
+            model = load_fast(self.name, weights == "int8", offload)
         return enable(model, threshold=threshold, cache_dtype=cache_dtype, memory=memory)
 
     def plain_model(self) -> PreTrainedModel:
@@ -156,13 +159,16 @@ def load(
     threshold: float = DEFAULT_THRESHOLD,
     cache_dtype: torch.dtype | None = None,
     memory: int | str | None = None,
+    experts: int | str | None = None,
 ) -> PreTrainedModel:
     """Opens a causal LM in the fastest set-up for this CPU, enabled and frozen.
 
     int8 weights are rounded a tensor at a time while loading, with no calibration; "float32" keeps
-    the originals. The other options are those of `enable`.
+    the originals. `experts` is a budget for `foveal.memory.offload_experts`, applied while loading.
+    The other options are those of `enable`.
     """
-    return Checkpoint(os.fspath(name_or_folder)).model(weights, threshold, cache_dtype, memory)
+    checkpoint = Checkpoint(os.fspath(name_or_folder))
+    return checkpoint.model(weights, threshold, cache_dtype, memory, experts)
 
 
 def _gguf_error(name: str) -> FovealError:

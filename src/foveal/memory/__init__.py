@@ -1,5 +1,16 @@
 """Methods for contexts, experts and examples that outgrow memory. docs/methods.md lists them."""
 
+from foveal.hf.frames import enable_frames
+from foveal.memory.experts import SpAc, offload_experts
 from foveal.memory.forecast import Forecast, prefetch, train_forecast
+from foveal.memory.frames import FrameMemory
 
-__all__ = ["Forecast", "prefetch", "train_forecast"]
+__all__ = [
+    "Forecast",
+    "FrameMemory",
+    "SpAc",
+    "enable_frames",
+    "offload_experts",
+    "prefetch",
+    "train_forecast",
+]

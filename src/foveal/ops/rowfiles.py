@@ -1,9 +1,11 @@
-"""Open files that hold exact rows."""
+"""Open files that hold exact rows or experts, and are read a piece at a time."""
 
 import os
 import resource
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,18 @@ from foveal.errors import FovealError
 from foveal.ops.native import lib
 
 _SPARE_DESCRIPTORS = 64
+
+
+@contextmanager
+def keeping(contents: str, folder: Path) -> Iterator[None]:
+    """Explains a failure to write there."""
+    try:
+        yield
+    except OSError as error:
+        raise lib.RowsError(
+            f"cannot keep {contents} in {folder}: {error.strerror}; "
+            f"set FOVEAL_CACHE_DIR to a folder on a disk with room for them"
+        ) from error
 
 
 class RowFile:
@@ -27,17 +41,12 @@ class RowFile:
         self.handle = lib.RowFile(descriptor, name.encode(errors="backslashreplace").decode())
 
     @classmethod
-    def temporary(cls, folder: Path) -> "RowFile":
+    def temporary(cls, folder: Path, contents: str) -> "RowFile":
         """It has no name, so nobody else can open it, and it goes when its process does."""
-        try:
+        with keeping(contents, folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
-                return cls(os.dup(file.fileno()), f"the cache's temporary file in {folder}")
-        except OSError as error:
-            raise lib.RowsError(
-                f"cannot keep the cache's rows in {folder}: {error.strerror}; "
-                f"set FOVEAL_CACHE_DIR to a folder on a disk that you can write to"
-            ) from error
+                return cls(os.dup(file.fileno()), f"the temporary file of {contents} in {folder}")
 
     @property
     def may_stay_open(self) -> bool:

@@ -54,7 +54,8 @@ class PagedStorage(NativeStorage):
                 stacklevel=1,
             )
         super().__init__(shape, dtype, blocks, pages, by_head=True)
-        self.budget, self._spill = budget, spill or RowFile.temporary(budget.folder)
+        self.budget = budget
+        self._spill = spill or RowFile.temporary(budget.folder, "the cache's rows")
         self._mapped: dict[int, RowFile] = {}  # Keeps each block's file open.
         self.pager = lib.Pager(self.handle, blocks, pages, self._spill.handle)
 

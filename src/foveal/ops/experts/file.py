@@ -1,19 +1,15 @@
 """The file that holds a model's int8 experts. It is read, never mapped, so faults are errors."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from foveal.errors import FovealError
 from foveal.ops.int8 import ExpertLayout
 from foveal.ops.native import lib
-from foveal.ops.rowfiles import RowFile
+from foveal.ops.rowfiles import RowFile, keeping
 from foveal.ops.tensorfile import checksum
 
 
@@ -44,27 +40,13 @@ class ExpertWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._size = folder, 0
-        name = f"the experts' temporary file in {folder}"
-        with self._explained():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as file:
-                self._file = RowFile(os.dup(file.fileno()), name)
+        self._file = RowFile.temporary(folder, "the experts")
 
     def add(self, packed: Tensor, layout: ExpertLayout) -> FiledExperts:
         """packed: uint8 [experts, expert_bytes]"""
         offset, left = self._size, packed.view(-1).numpy().data
-        with self._explained():
+        with keeping("the experts", self._folder):
             while left:
                 written = os.pwrite(self._file.descriptor, left[: 1 << 30], self._size)
                 self._size, left = self._size + written, left[written:]
         return FiledExperts(self._file, offset, layout, checksum(packed))
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FovealError(
-                f"cannot keep the experts in {self._folder}: {error.strerror}; "
-                f"set FOVEAL_CACHE_DIR to a folder on a disk with room for them"
-            ) from error

@@ -61,9 +61,7 @@ class ExpertStore:
 
     def supply(self, layer: int, mixture: lib.Mixture) -> None:
         """Runs the experts that a call needs of one layer."""
-        demand = np.zeros_like(
-            self.slots.policy.worth[layer], np.int64
-        )  # Layers may differ in size.
+        demand = np.zeros(self.slots.policy.worth.shape[1], np.int64)  # Layers may differ in size.
         demand[: self.layers[layer].layout.count] = mixture.demand()
         with self._turn:
             self.costs.gap = time.perf_counter() - self._reads_ended
