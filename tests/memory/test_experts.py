@@ -113,8 +113,7 @@ def test_saved_caches_serve_both_models_and_no_other(model, reload, tmp_path):
 
 
 def test_offloading_while_loading(model, tmp_path):
-    early = foveal.load(tmp_path / "model", experts="25%")
-    foveal.enable(early, threshold=0, cache_dtype=torch.float32)
+    early = foveal.load(tmp_path / "model", experts="25%", threshold=0, cache_dtype=torch.float32)
     assert not any(isinstance(module, Int8Experts) for module in early.modules())
     ids = tokens(20)
     assert torch.equal(early(ids).logits, model(ids).logits)
