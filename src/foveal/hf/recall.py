@@ -1,0 +1,226 @@
+"""Reads keys and values out of a causal LM, and lets it attend to stored ones beside its own.
+
+Stored tokens are read at negative positions. Rotary attention sees only distances, so they then lie
+just before any text that starts at 0, and neither its positions nor its cache need change.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from foveal.errors import FovealError
+from foveal.hf.attention import Result, exact_forward
+from foveal.hf.masks import build_mask, is_implicit
+from foveal.hf.state import decoder_of, state_of
+from foveal.hf.survey import survey
+from foveal.ops.exact import causal_mask
+
+_NAME = "foveal_recall"
+_RECALLED_KEY = "foveal_recalled"
+_SEEN_KEY = "foveal_seen"
+_CHUNK = 256  # Queries at a time, so that the scores stay linear in the context.
+_PROBE_TOLERANCE = 0.1  # Relative. Wide enough for the rounding of bfloat16 and int8.
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """What every query sees besides the text. `bias` and the layer's gate add to its logits."""
+
+    keys: Tensor  # [layers, kv_heads, slots, head_dim]
+    values: Tensor  # [layers, kv_heads, slots, head_dim]
+    bias: Tensor  # [prompts, slots]
+    gates: Tensor  # [layers]
+
+
+@dataclass(frozen=True)
+class Reading:
+    states: Tensor  # [batch, tokens, hidden_size], after the final norm
+    keys: Tensor  # [batch, layers, kv_heads, tokens, head_dim]
+    values: Tensor  # [batch, layers, kv_heads, tokens, head_dim]
+
+
+def check_ready(model: nn.Module) -> None:
+    """Refuses a model whose present state keeps it from a memory."""
+    decoder = decoder_of(model)
+    if state_of(decoder) is not None:
+        raise FovealError(
+            "a memory cannot serve a model that attends through Foveal's index; "
+            "call foveal.disable(model) first"
+        )
+    if decoder.config._attn_implementation == _NAME:
+        raise FovealError("this model is attending to a memory already; leave that block first")
+    if decoder.training:
+        raise FovealError("a memory needs a frozen model; call model.eval() first")
+
+
+def probe(model: Any) -> Reading:
+    """Reads a few tokens, or refuses an architecture that a memory cannot serve."""
+    check_ready(model)
+    decoder = decoder_of(model)
+    refusal = f"a memory cannot serve {type(model).__name__}"
+    if model.get_output_embeddings() is None:
+        raise FovealError(f"{refusal}: it has no output head; load it with AutoModelForCausalLM")
+    if reason := _why_not_rotary(decoder) or next(filter(None, survey(decoder)), None):
+        raise FovealError(f"{refusal}: {reason}")
+    ids = torch.arange(2, 6, device=decoder.device)[None]
+    mask = torch.ones_like(ids)
+    expected = final_states(model, ids, mask).float()
+    try:
+        reading = read(model, ids, mask)
+    except (IndexError, RuntimeError) as error:
+        raise FovealError(f"{refusal}: its keys could not be read ({error!r})") from error
+    if not (reading.states - expected).norm() <= _PROBE_TOLERANCE * expected.norm():
+        raise FovealError(f"{refusal}: its states depend on absolute positions")
+    return reading
+
+
+@torch.no_grad()
+def final_states(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+    """[batch, tokens, hidden_size], from the model's own attention."""
+    out = decoder_of(model)(
+        input_ids=ids, attention_mask=mask, position_ids=_positions(mask), use_cache=False
+    )
+    states: Tensor = out.last_hidden_state
+    return states
+
+
+@torch.no_grad()
+def read(model: nn.Module, ids: Tensor, mask: Tensor) -> Reading:
+    """Passes left-padded `ids` [batch, tokens] through the model so that they end at -1."""
+    decoder = decoder_of(model)
+    positions = torch.arange(-ids.shape[1], 0, device=ids.device).expand_as(ids)
+    seen: dict[int, tuple[Tensor, Tensor]] = {}
+    with _switched(decoder):
+        out = decoder(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            use_cache=False,
+            **{_SEEN_KEY: seen},
+        )
+    keys, values = zip(*(seen[layer] for layer in sorted(seen)), strict=True)
+    return Reading(out.last_hidden_state, torch.stack(keys, 1), torch.stack(values, 1))
+
+
+@contextmanager
+def attending(model: nn.Module, recalled: Recalled) -> Iterator[None]:
+    """Every call inside the block attends to `recalled`."""
+    decoder = decoder_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(_switched(decoder))
+        hook = partial(_before_forward, recalled)
+        stack.enter_context(decoder.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+def _why_not_rotary(decoder: PreTrainedModel) -> str | None:
+    kinds = [str(module.rope_type) for module in decoder.modules() if "rope_type" in vars(module)]
+    if not kinds:
+        return "it has no rotary positions"
+    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
+        return "its rotary frequencies change with the length of the text"
+    return None
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.long().cumsum(-1) - 1).clamp(min=0)
+
+
+@contextmanager
+def _switched(decoder: PreTrainedModel) -> Iterator[None]:
+    previous = decoder.config._attn_implementation
+    decoder.set_attn_implementation(_NAME)
+    try:
+        yield
+    finally:
+        decoder.set_attn_implementation(previous)
+
+
+def _before_forward(
+    recalled: Recalled, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Checks the call before it touches a cache, and sends the memory down with its keywords."""
+    if decoder.config._attn_implementation != _NAME:
+        raise FovealError("the model's attention was switched while it attended to a memory")
+    if kwargs.get("output_attentions", decoder.config.output_attentions):
+        raise FovealError("attention weights are not available while a memory is attended")
+    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    new = next((x for x in inputs if isinstance(x, Tensor) and x.ndim > 1), None)
+    if new is None:
+        return args, kwargs  # The model will say what is missing.
+    if len(new) % len(recalled.bias):
+        raise FovealError(
+            f"the memory was recalled for {len(recalled.bias)} prompts, but this call has a batch "
+            f"of {len(new)}; recall it for these prompts"
+        )
+    kwargs = {**kwargs, _RECALLED_KEY: recalled}
+    mask = kwargs.get("attention_mask")
+    if kwargs.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
+        # By default padding takes up positions, which would part the text from the memory.
+        kwargs["position_ids"] = _positions(mask)[:, -new.shape[1] :]
+    return args, kwargs
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> Result:
+    """Takes [batch, heads, tokens, head_dim] and returns [batch, queries, heads, head_dim]."""
+    layer: int = module.layer_idx
+    kwargs.pop(_SEEN_KEY, {})[layer] = key, value
+    recalled: Recalled | None = kwargs.pop(_RECALLED_KEY, None)
+    if recalled is None:
+        return exact_forward(module, query, key, value, attention_mask, False, kwargs)
+
+    batch, _, queries, head_dim = query.shape
+    mask, length = attention_mask, key.shape[2]
+    if mask is None or is_implicit(mask):
+        mask = causal_mask(range(length - queries, length), mask, query.device)
+    # `generate` puts the beams and samples of one prompt in consecutive rows.
+    bias = recalled.bias.repeat_interleave(batch // len(recalled.bias), 0) + recalled.gates[layer]
+    stored = recalled.keys[layer].to(key), recalled.values[layer].to(value)
+    scaled = query * (kwargs.get("scaling") or head_dim**-0.5)
+    chunks = zip(
+        scaled.split(_CHUNK, 2), mask.expand(-1, -1, queries, -1).split(_CHUNK, 2), strict=True
+    )
+    outputs = [_mix(chunk, key, value, visible, *stored, bias) for chunk, visible in chunks]
+    return torch.cat(outputs, 2).transpose(1, 2).contiguous(), None
+
+
+def _mix(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    stored_keys: Tensor,
+    stored_values: Tensor,
+    bias: Tensor,
+) -> Tensor:
+    """One softmax over the slots and the text, to [batch, heads, queries, head_dim].
+
+    SDPA would need the slots copied for every row of the batch.
+    """
+    batch, heads, queries, head_dim = query.shape
+    kv_heads, slots, _ = stored_keys.shape
+    grouped = query.reshape(batch, kv_heads, -1, head_dim)
+    text = (grouped @ key.mT).view(batch, heads, queries, -1).float()
+    lowest = torch.finfo(text.dtype).min  # Finite, since padding may see nothing at all.
+    text = text.masked_fill(~mask, lowest) if mask.dtype == torch.bool else text + mask
+    memory = torch.einsum("bhqd,hsd->bhqs", grouped, stored_keys) + bias[:, None, None]
+    weights = torch.cat([memory, text.view(*grouped.shape[:3], -1)], -1).softmax(-1).to(value)
+    recalled = torch.einsum("bhqs,hsd->bhqd", weights[..., :slots], stored_values)
+    return (weights[..., slots:] @ value + recalled).reshape(batch, heads, queries, -1)
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, build_mask)
