@@ -1,0 +1,352 @@
+"""InduceKV (arXiv 2607.02010): a fixed-size memory of examples that a frozen model attends to.
+
+Reconstructed from the abstract. It gives the entries (a frozen retrieval key and compact keys and
+values for each layer), the budget, and a bilevel selection: a light calibration of retrieval, under
+a choice that weighs the current task's likelihood, anchors of earlier tasks and coverage. Every
+formula is ours; docs/example-memory.md lists them.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields
+from itertools import zip_longest
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from foveal.errors import FovealError
+from foveal.formats import EXAMPLES
+from foveal.hf.identity import difference, identify, storage_type, witness
+from foveal.hf.recall import attending, check_ready, final_states, probe
+from foveal.hf.state import decoder_of
+from foveal.memory.entries import (
+    Entries,
+    Example,
+    Tokens,
+    checked_examples,
+    checked_ids,
+    encode,
+    left_padded,
+    pool,
+    retrieval_keys,
+)
+from foveal.memory.subset import coverage, project, round_off
+from foveal.ops import tensorfile
+from foveal.ops.checks import check_cache_dtype
+
+_TEMPERATURE = 0.05  # At first. Mean states lie close together, so their cosines differ little.
+_LOG_TEMPERATURES = (math.log(1e-3), math.log(10))
+_INNER_RATE = 0.3
+_OUTER_RATE = 0.2  # The root mean square of a step in the weights, before its projection.
+
+Anchors = list[list[Example]]  # For each earlier task that has any.
+Loss = Callable[[Entries, Tensor, Tensor | None], Tensor]  # Of entries, calibration and weights.
+
+
+class ExampleMemory:
+    """Teaches a causal LM one task after another in at most `budget` bytes, leaving it unchanged.
+
+    Each entry is an example's keys and values, pooled to `slots` a layer and held in `cache_dtype`
+    (16 bits by default). `anchor_bytes` of the budget hold the tokens of earlier tasks' examples,
+    on which forgetting is measured as the memory learns.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        budget: int,
+        *,
+        slots: int = 16,
+        anchor_bytes: int = 4096,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
+        _check_count("budget", budget, 1)
+        _check_count("slots", slots, 2)
+        _check_count("anchor_bytes", anchor_bytes, 0)
+        check_cache_dtype(cache_dtype)
+        reading = probe(model)
+        self._model: Any = model
+        self._budget, self._slots, self._anchor_bytes = budget, slots, anchor_bytes
+        self._dtype = storage_type(decoder_of(model), cache_dtype)
+        _, layers, _, length, _ = reading.keys.shape
+        sample = pool(reading, [Example((0,) * length, ())], slots, self._dtype)
+        self._entries = sample[torch.arange(0)]
+        self._anchors: Anchors = []
+        self._calibration = sample.retrieval.new_tensor([math.log(_TEMPERATURE)] + [0] * layers)
+        fixed = anchor_bytes + self._calibration.nbytes
+        self._capacity = (budget - fixed) // sample.nbytes
+        if self._capacity < 1:
+            raise FovealError(
+                f"a budget of {budget} bytes holds no entry; raise it to at least "
+                f"{fixed + sample.nbytes}, or lower slots"
+            )
+        self._identity, self._witness = identify(model, 0.0, self._dtype), witness(model)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def capacity(self) -> int:
+        """The entries that the budget holds."""
+        return self._capacity
+
+    @property
+    def nbytes(self) -> int:
+        """Of the entries, the anchors and the calibration. It never exceeds the budget."""
+        anchors = sum(_size(example) for task in self._anchors for example in task)
+        return self._entries.nbytes + anchors + self._calibration.nbytes
+
+    def learn(
+        self,
+        examples: Iterable[tuple[Tokens, Tokens]],
+        *,
+        steps: int = 8,
+        batch_size: int = 8,
+        retention: float = 1.0,
+        diversity: float = 0.02,
+        select: bool = True,
+    ) -> None:
+        """Learns one task from pairs of token ids: a prompt [tokens] and its answer [tokens].
+
+        The new examples and the present entries compete for the budget over `steps` gradient steps
+        on NLL(examples) + retention * NLL(anchors) - diversity * coverage. As many steps again fit
+        the temperature and the gates to the winners. Without `select`, the entries are a uniform
+        sample of all examples so far, and every step goes to that fit.
+        """
+        _check_count("steps", steps, 0)
+        _check_count("batch_size", batch_size, 1)
+        _check_factor("retention", retention)
+        _check_factor("diversity", diversity)
+        task = checked_examples(examples, self._vocab_size)
+        self._check_model()
+        with torch.inference_mode(False), torch.enable_grad():
+            entries = self._candidates(task, batch_size)
+            anchors = self._anchors if retention else []
+            loss = _Objective(self._model, task, anchors, retention, batch_size)
+            calibration, remaining = self._calibration, 2 * steps
+            if len(entries) > self._capacity and select:
+                kept, calibration = _select(
+                    loss, entries, calibration, self._capacity, steps, diversity
+                )
+                entries, remaining = entries[kept], steps
+            else:  # Digests are as good as random numbers, and the same in every call.
+                entries = entries[entries.digests.argsort()[: self._capacity]]
+            calibration = _calibrate(loss, entries, calibration, remaining)
+        self._anchors = _fair_share([*self._anchors, task], self._anchor_bytes)
+        self._entries, self._calibration = entries, calibration
+
+    @contextmanager
+    def recall(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Iterator[None]:
+        """Weighs the entries for prompts [batch, tokens]; inside the block, the model sees them.
+
+        It costs one pass over the prompts. Calls in the block may continue the prompts, and may
+        repeat each row as `generate` does for beams and samples.
+        """
+        ids = checked_ids("input_ids", input_ids, 2, self._vocab_size).to(self._model.device)
+        mask = _checked_mask(attention_mask, ids)
+        self._check_model()
+        block: AbstractContextManager[None] = nullcontext()
+        if len(self):
+            queries = retrieval_keys(final_states(self._model, ids, mask), mask)
+            block = attending(self._model, self._entries.recalled(queries, self._calibration))
+        with block:
+            yield
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the memory whole or not at all. It can go on learning once loaded."""
+        anchors = [(number, x) for number, task in enumerate(self._anchors) for x in task]
+        table = [(number, len(x.prompt), len(x.answer)) for number, x in anchors]
+        tokens = [token for _, x in anchors for token in x.tokens]
+        settings = {
+            "model": self._identity,
+            "budget": self._budget,
+            "slots": self._slots,
+            "anchor_bytes": self._anchor_bytes,
+        }
+        tensors = {
+            **vars(self._entries),
+            "calibration": self._calibration,
+            "anchors": torch.tensor(table, dtype=torch.int32).view(-1, 3),
+            "anchor_tokens": torch.tensor(tokens, dtype=torch.int32),
+        }
+        tensorfile.write(Path(os.path.realpath(path)), EXAMPLES, settings, tensors, durable=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: nn.Module) -> "ExampleMemory":
+        """Opens a saved memory, or says why it belongs to another model."""
+        decoder = decoder_of(model)  # Outside the block, where its errors would count as damage.
+        with tensorfile.read(Path(path), EXAMPLES) as file:
+            entries = Entries(*(file[x.name].to(decoder.device) for x in fields(Entries)))
+            dtype, saved = entries.keys.dtype, file.fields
+            if reason := difference(saved["model"], identify(model, 0.0, dtype)):
+                raise FovealError(f"{file.path} does not belong to this model: {reason}")
+            options = {key: saved[key] for key in ("budget", "slots", "anchor_bytes")}
+            memory = cls(model, **options, cache_dtype=dtype)
+            memory._entries = Entries.join([memory._entries, entries])  # It checks the shapes.
+            memory._calibration = (
+                file["calibration"].view_as(memory._calibration).to(decoder.device)
+            )
+            memory._anchors = _unpack(file["anchors"], file["anchor_tokens"])
+            if len(memory) > memory.capacity or memory.nbytes > memory._budget:
+                raise tensorfile.DamagedFileError(file.path, "it holds more than its budget")
+        return memory
+
+    @property
+    def _vocab_size(self) -> int:
+        return int(decoder_of(self._model).config.get_text_config().vocab_size)
+
+    def _check_model(self) -> None:
+        check_ready(self._model)
+        if self._model.device != self._calibration.device:
+            raise FovealError("the model was moved; save this memory and load it again")
+        if (now := witness(self._model)) != self._witness:
+            if reason := difference(self._identity, identify(self._model, 0.0, self._dtype)):
+                raise FovealError(f"this memory no longer belongs to its model: {reason}")
+            self._witness = now
+
+    def _candidates(self, task: list[Example], batch_size: int) -> Entries:
+        held = set(self._entries.digests.tolist())
+        new = [example for example in task if example.digest not in held]
+        batches = (new[start : start + batch_size] for start in range(0, len(new), batch_size))
+        encoded = (encode(self._model, batch, self._slots, self._dtype) for batch in batches)
+        return Entries.join([self._entries, *encoded])
+
+
+class _Objective:
+    """NLL(task) + retention * NLL(anchors), estimated from a fresh batch of each in every call."""
+
+    def __init__(
+        self, model: Any, task: list[Example], anchors: Anchors, retention: float, batch_size: int
+    ) -> None:
+        self._model, self._batch_size = model, batch_size
+        earlier = [example for examples in anchors for example in examples]
+        self._terms = [(x, factor) for x, factor in ((task, 1.0), (earlier, retention)) if x]
+        self._generator = torch.Generator().manual_seed(0)
+        self._queries: dict[Example, Tensor] = {}
+
+    def __call__(self, entries: Entries, calibration: Tensor, weights: Tensor | None) -> Tensor:
+        batch: list[Example] = []
+        factors: list[float] = []
+        for examples, factor in self._terms:
+            drawn = torch.randperm(len(examples), generator=self._generator)[: self._batch_size]
+            batch += [examples[i] for i in drawn.tolist()]
+            factors += [factor / len(drawn)] * len(drawn)
+        # An example that saw its own entry would only learn to copy the answer.
+        own = torch.tensor([example.digest for example in batch], device=calibration.device)
+        with attending(self._model, entries.recalled(self._keys(batch), calibration, weights, own)):
+            losses = _answer_losses(self._model, batch)
+        loss = losses @ losses.new_tensor(factors)
+        if not loss.isfinite():
+            raise FovealError("the model's loss on these examples is not finite")
+        return loss
+
+    def _keys(self, batch: list[Example]) -> Tensor:
+        if new := [example for example in batch if example not in self._queries]:
+            ids, mask = left_padded((example.prompt for example in new), self._model.device)
+            keys = retrieval_keys(final_states(self._model, ids, mask), mask)
+            self._queries.update(zip(new, keys, strict=True))
+        return torch.stack([self._queries[example] for example in batch])
+
+
+def _answer_losses(model: Any, batch: Sequence[Example]) -> Tensor:
+    """Each answer's mean negative log-likelihood, [batch]."""
+    ids, mask = left_padded((example.tokens[:-1] for example in batch), model.device)
+    answers, scored = left_padded((example.answer for example in batch), model.device)
+    out = model(ids, attention_mask=mask, use_cache=False, logits_to_keep=answers.shape[1])
+    logits = out.logits[:, -answers.shape[1] :].float()
+    losses = cross_entropy(logits.flatten(0, 1), answers.flatten(), reduction="none")
+    return (losses.view_as(scored) * scored).sum(1) / scored.sum(1)
+
+
+class _Calibration:
+    """The inner level: Adam on the log of the temperature and the gates."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.value = start.clone().requires_grad_()
+        self._optimizer = torch.optim.Adam([self.value], lr=_INNER_RATE)
+
+    def step(self, loss: Tensor, *others: Tensor) -> None:
+        """Also leaves a gradient on `others`, and none on the model."""
+        loss.backward(inputs=[self.value, *others])
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.value.detach()[0].clamp_(*_LOG_TEMPERATURES)
+
+
+def _calibrate(loss: Loss, entries: Entries, start: Tensor, steps: int) -> Tensor:
+    calibration = _Calibration(start)
+    for _ in range(steps):
+        calibration.step(loss(entries, calibration.value, None))
+    return calibration.value.detach()
+
+
+def _select(
+    loss: Loss, entries: Entries, start: Tensor, count: int, steps: int, diversity: float
+) -> tuple[Tensor, Tensor]:
+    """The indices [count] of the entries to keep, and the calibration that was fitted meanwhile.
+
+    The levels step together on one gradient, and the outer one does not differentiate through the
+    inner: at the inner optimum of a shared loss, that term vanishes.
+    """
+    calibration = _Calibration(start)
+    weights = start.new_full([len(entries)], count / len(entries))
+    for _ in range(steps):
+        weights.requires_grad_()
+        reward = diversity * coverage(weights, entries.retrieval)
+        calibration.step(loss(entries, calibration.value, weights) - reward, weights)
+        assert weights.grad is not None
+        slope = weights.grad - weights.grad.mean()  # The projection would undo any common part.
+        size = slope.square().mean().sqrt().clamp(min=1e-12)
+        weights = project(weights.detach() - _OUTER_RATE * slope / size, count)
+    return round_off(weights, entries.retrieval, count), calibration.value.detach()
+
+
+def _fair_share(tasks: Anchors, nbytes: int) -> Anchors:
+    """Takes examples from each task in turn, in a random order, as long as they fit."""
+    kept: Anchors = [[] for _ in tasks]
+    taken: set[Example] = set()
+    for turn in zip_longest(*(sorted(task, key=lambda x: x.digest) for task in tasks)):
+        for share, example in zip(kept, turn, strict=True):
+            if example is not None and example not in taken and _size(example) <= nbytes:
+                share.append(example)
+                taken.add(example)
+                nbytes -= _size(example)
+    return [share for share in kept if share]
+
+
+def _size(anchor: Example) -> int:
+    """As it is saved: an int32 for each token, for its task and for each of its two lengths."""
+    return 4 * (len(anchor.tokens) + 3)
+
+
+def _unpack(table: Tensor, tokens: Tensor) -> Anchors:
+    parts = (tuple(x.tolist()) for x in tokens.split_with_sizes(table[:, 1:].flatten().tolist()))
+    tasks: dict[int, list[Example]] = {}
+    for task in table[:, 0].tolist():
+        tasks.setdefault(task, []).append(Example(next(parts), next(parts)))
+    return list(tasks.values())
+
+
+def _checked_mask(attention_mask: Tensor | None, ids: Tensor) -> Tensor:
+    mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        raise FovealError(f"attention_mask must be a tensor shaped as input_ids, {list(ids.shape)}")
+    if not mask.any(-1).all():
+        raise FovealError("attention_mask hides every token of a prompt")
+    return mask.to(ids.device, torch.bool)
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise FovealError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def _check_factor(name: str, value: float) -> None:
+    if not isinstance(value, (float, Real)) or not 0 <= value < math.inf:
+        raise FovealError(f"{name} must be a finite number of at least 0, not {value!r}")
