@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foveal.memory.induce import ExampleMemory
+from foveal.memory import ExampleMemory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPLITS = ("train", "dev", "test")

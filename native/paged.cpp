@@ -105,6 +105,7 @@ bool append_paged(const Index& index, int64_t length, const Tensor& keys, const 
 
 Counts attention_paged(const Call& call) {
   Pager& pager = *call.keys.index.pager;
+  pager.check_owner();
   const std::lock_guard lock(pager.turn);
   const int64_t heads = heads_of(call.keys.index), end = call.keys.length;
   const int64_t start = end - call.query.tokens;

@@ -1,5 +1,7 @@
 #include "pager.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <cstring>
 
@@ -9,20 +11,31 @@ namespace {
 constexpr int kCheckedChannels = 8;
 constexpr int kCheckedEvery = 8;  // Rows of a block that is read whole; damage comes in pages.
 
+// Without subnormal floats, which a program may have set its threads to flush.
+float from_half(uint32_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                     : exponent == 0 ? fraction * 0x1p-24f
+                                     : (1024 + fraction) * 0x1p-25f * (1u << exponent);
+  return bits & 0x8000 ? -size : size;
+}
+
 float number_at(const uint8_t* row, Storage storage, int channel) {
   uint32_t bits = 0;
   std::memcpy(&bits, row + channel * element_bytes(storage), element_bytes(storage));
-  if (storage == Storage::kFloat16) bits = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+  if (storage == Storage::kFloat16) return from_half(bits);
   if (storage == Storage::kBFloat16) bits <<= 16;
   float number;
   std::memcpy(&number, &bits, sizeof number);
-  return storage == Storage::kFloat16 ? number * 0x1p112f : number;
+  return number;
 }
 
 uint64_t row_of(int64_t head, uint64_t token) { return uint64_t(head) << 32 | token; }
 
-bool is_near(float number, float minimum, float step, int code) {
-  return std::fabs((number - minimum) / step - code) <= 0.51f;
+// `norm` is the header's for these rows. Only if it is not finite may they hold NaN or infinity.
+bool is_near(float number, float minimum, float step, int code, float norm) {
+  const float distance = std::fabs((number - minimum) / step - code);
+  return distance <= 0.51f || (std::isnan(distance) && !std::isfinite(norm));
 }
 
 }  // namespace
@@ -30,12 +43,21 @@ bool is_near(float number, float minimum, float step, int code) {
 Pager::Pager(Index& index, int64_t blocks, int64_t pages, const RowFile& spill)
     : index_(index),
       spill_(spill),
+      owner_(getpid()),
       row_bytes_(index.width * element_bytes(index.storage)),
       half_bytes_(kBlock * row_bytes_),
       extents_(blocks),
       heads_(index.batch * index.kv_heads),
       set_((pages - 1) * heads_.size() * kBlock) {
   index.pager = this;
+}
+
+void Pager::check_owner() const {
+  if (getpid() != owner_) {
+    throw RowsError(
+        "a cache under a memory budget cannot be used after a fork, since both processes would "
+        "write one file; save it, and load it in the new process");
+  }
 }
 
 void Pager::map_block(int64_t block, const Extent& extent) {
@@ -49,6 +71,7 @@ void Pager::map_block(int64_t block, const Extent& extent) {
 }
 
 void Pager::write_block(int64_t block, const uint8_t* page) {
+  check_owner();
   const int64_t bytes = heads_.size() * 2 * half_bytes_, start = block * bytes;
   if (const Outcome failure = write_at(spill_, start, bytes, page)) {
     throw_failure(spill_, failure, "write");
@@ -57,6 +80,7 @@ void Pager::write_block(int64_t block, const uint8_t* page) {
 }
 
 void Pager::read_block(int64_t block, uint8_t* page) {
+  check_owner();
   const std::lock_guard lock(turn);
   for (size_t head = 0; head < heads_.size(); ++head) {
     read_head(head, block, page + head * 2 * half_bytes_);
@@ -72,6 +96,7 @@ void Pager::open_tail(int64_t length) {
 }
 
 void Pager::inherit(const Pager& other, int64_t blocks) {
+  other.check_owner();
   std::copy_n(other.extents_.begin(), blocks, extents_.begin());
   tail_ = other.tail_;
   std::memcpy(index_.pages[0], other.index_.pages[0], heads_.size() * 2 * half_bytes_);
@@ -186,14 +211,14 @@ void Pager::verify(int64_t head, int64_t token, const uint8_t* key) {
   const RowFile& file = *extents_[token / kBlock].file;
   if (&file == &spill_) return;
   const Record record = record_at(index_, head, token / kBlock);
-  if (!std::isfinite(record.header->key_norm + record.header->value_step)) return;
   const int row = token % kBlock;
   bool near = true;
   for (int c = 0; c < kCheckedChannels; ++c) {
     near &= is_near(number_at(key, index_.storage, c), record.key_min[c], record.key_step[c],
-                    nibble_at(record.key_codes, index_.width, row, c));
+                    nibble_at(record.key_codes, index_.width, row, c), record.header->key_norm);
     near &= is_near(number_at(key + half_bytes_, index_.storage, c), record.value_min[c],
-                    record.value_step[c], nibble_at(record.value_codes, kBlock, c, row));
+                    record.value_step[c], nibble_at(record.value_codes, kBlock, c, row),
+                    record.header->value_step);
   }
   note(file, near ? 0 : kAltered);
 }

@@ -32,6 +32,9 @@ class Pager {
     return heads * pages * kBlock * WorkingSet::kBytesPerSlot + blocks * sizeof(Extent);
   }
 
+  // Throws in a forked process.
+  void check_owner() const;
+
   // These change blocks, and throw RowsError. `page` is [heads][keys, values][kBlock][width].
   void map_block(int64_t block, const Extent& extent);
   void write_block(int64_t block, const uint8_t* page);
@@ -82,6 +85,7 @@ class Pager {
 
   const Index& index_;
   const RowFile& spill_;
+  const int64_t owner_;
   const int64_t row_bytes_, half_bytes_;  // Of one key, and of a head's keys in one block.
   std::vector<Extent> extents_;
   std::vector<Head> heads_;

@@ -11,5 +11,5 @@ class Format:
 
 CACHE = Format("foveal-cache", 1)  # What `Cache.save` writes.
 PREFIX = Format("foveal-prefix", 1)  # A segment in the prefix store.
-FORECAST = Format("foveal-forecast", 1)
+FORECAST = Format("foveal-forecast", 1)  # What `Forecast.save` writes.
 EXAMPLES = Format("foveal-examples", 1)  # What `ExampleMemory.save` writes.

@@ -57,3 +57,9 @@ def test_a_terminal_has_editing_history_and_ctrl_c(folder, store):
         chat.expect(pexpect.EOF)
     assert chat.exitstatus == 0
     assert "+Not An old question" in (store / "chat-history").read_text()
+
+
+def test_a_budget_must_hold_the_first_turn_before_anything_is_read(run, folder):
+    result = run("chat", "--model", folder, "--memory", "0.15MB", "--max-new-tokens", 900)
+    assert result.code == 1
+    assert "tokens needs at least 1MB" in result.err[-1]

@@ -1,6 +1,8 @@
 """Sessions under a memory budget, with the prefix store read in place."""
 
+import errno
 import os
+import tempfile
 
 import pytest
 
@@ -55,6 +57,7 @@ def test_a_small_budget_is_refused_before_anything_is_read(folder, store):
     assert not list(store.glob("*.safetensors"))
 
 
+@pytest.mark.filterwarnings("ignore:reading again")
 def test_a_segment_that_shrinks_is_an_error_once(folder, store):
     expected = answers(foveal.Session(folder, NOTES))
     session = foveal.Session(folder, NOTES, memory="2MB")
@@ -65,6 +68,46 @@ def test_a_segment_that_shrinks_is_an_error_once(folder, store):
         session.ask("Why?")
     assert not first.exists()
     assert answers(session) == expected
+
+
+@pytest.mark.filterwarnings("ignore:reading again")
+def test_one_failure_removes_every_damaged_segment_and_no_other(folder, store):
+    notes = foveal.Document("notes.txt", prose(4700))
+    session = foveal.Session(folder, notes, memory="2MB")
+    expected = session.ask("Why?", max_new_tokens=4).text
+    segments = sorted(store.glob("*.safetensors"), key=lambda path: int(path.name.split("-")[1]))
+    assert len(segments) == 3
+    session = foveal.Session(folder, notes, memory="2MB")
+    session.read()
+    for path in segments[:2]:
+        size = path.stat().st_size
+        os.truncate(path, size // 3)
+        os.truncate(path, size)
+    with pytest.raises(ValueError, match="no longer match their codes"):
+        session.ask("Why?", max_new_tokens=4)
+    assert list(store.glob("*.safetensors")) == segments[2:]
+    assert session.ask("Why?", max_new_tokens=4).text == expected
+
+
+@pytest.mark.filterwarnings("ignore:the prefix store cannot keep")
+def test_a_full_disk_does_not_cost_the_store_its_segments(folder, store, monkeypatch):
+    foveal.Session(folder, NOTES).read()
+    stored = set(store.glob("*.safetensors"))
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    with pytest.raises(ValueError, match="No space left"):
+        foveal.Session(folder, NOTES, memory="2MB").read()
+    assert set(store.glob("*.safetensors")) == stored
+
+
+def test_the_longest_answer_counts(folder):
+    session = foveal.Session(folder, memory="0.15MB")
+    assert session.ask("Why?", max_new_tokens=2).new_tokens == 2
+    with pytest.raises(ValueError, match="1,200 tokens needs"):
+        session.stream("Why?", max_new_tokens=5000)
 
 
 def test_clearing_the_store_does_not_disturb_a_session(folder, store):

@@ -1,6 +1,8 @@
 """Models whose caches keep their exact rows in files."""
 
 import gc
+import json
+import math
 import os
 import resource
 
@@ -9,7 +11,9 @@ import pytest
 import torch
 
 import foveal
+from foveal.formats import CACHE
 from foveal.hf.layers import traffic_of
+from foveal.ops import tensorfile
 
 from helpers.models import CACHES, tiny, tokens
 
@@ -87,6 +91,92 @@ def test_damage_under_an_open_cache_is_an_error(saved, damage, count):
         model(tokens(count), cache=cache)
 
 
+def overwrite(path, name, start, stop, byte=b"\0"):
+    """Those bytes of a tensor; negative ones count from its end."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        span = range(*json.loads(file.read(size))[name]["data_offsets"])[start:stop]
+        file.seek(8 + size + span.start)
+        file.write(byte * len(span))
+
+
+@pytest.mark.parametrize("has_tails", [True, False])
+def test_damage_to_the_unfinished_block_is_found_on_loading(saved, has_tails):
+    model, path = saved
+    if not has_tails:
+        with tensorfile.read(path, CACHE) as file:
+            fields, tensors = {"model": file.fields["model"]}, dict(file)
+        tensorfile.write(path, CACHE, fields, tensors, durable=False)
+    assert foveal.Cache.load(path, model).get_seq_length() == 4000
+    overwrite(path, "layers.1.values", -4, None)
+    with pytest.raises(ValueError, match=r"is damaged: .* checksum"):
+        foveal.Cache.load(path, model)
+
+
+def test_saving_does_not_vouch_for_damage(saved, tmp_path):
+    model, path = saved
+    overwrite(path, "layers.0.keys", 200, 204)
+    with pytest.raises(ValueError, match=f"{path} is damaged"):
+        foveal.Cache.load(path, model).save(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("oddity", ["outlier", "tiny", math.nan, math.inf])
+@pytest.mark.parametrize(("part", "byte"), [("keys", b"\xff"), ("values", b"\x44")])
+def test_odd_rows_raise_no_false_alarm_and_hide_no_damage(tmp_path, oddity, part, byte):
+    model, path = foveal.enable(tiny(num_hidden_layers=1)), tmp_path / "cache"
+    cache = foveal.Cache(model)
+    model(tokens(640), cache=cache)
+    index = cache.layers[0].index
+    keys, values = index.keys, index.values * (1e-5 if oddity == "tiny" else 1)
+    if oddity != "tiny":
+        values[:, :, ::128] *= 500 if oddity == "outlier" else oddity
+    index.truncate(0)
+    index.append(keys, values)
+    cache.save(path)
+    foveal.enable(model, memory="2MB")
+    torch.set_flush_denormal(True)
+    try:
+        assert foveal.Cache.load(path, model).layers[0].keys.shape[2] == 640
+    finally:
+        torch.set_flush_denormal(False)
+    if not isinstance(oddity, float):
+        overwrite(path, f"layers.0.{part}", 0, 4096, byte)
+        with pytest.raises(ValueError, match="no longer match their codes"):
+            _ = foveal.Cache.load(path, model).layers[0].keys
+
+
+def test_a_stored_block_that_was_cut_survives_growth(saved):
+    model, path = saved
+    ids, logits = tokens(400), []
+    for memory in ("9MB", None):
+        cache = foveal.Cache.load(path, foveal.enable(model, memory=memory))
+        cache.crop(-100)
+        logits.append(model(ids, cache=cache).logits)
+    assert torch.equal(*logits)
+
+
+def test_a_file_that_is_replaced_while_it_opens_is_not_read_in_place(saved):
+    _, path = saved
+    with tensorfile.read(path, CACHE) as file:
+        tensorfile.write(path, CACHE, {}, {"layers.0.keys": torch.ones(1, 1, 1, 16)}, durable=False)
+        assert file.locate("layers.0.keys") is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_cannot_spoil_its_parents_cache(set_threads):
+    set_threads(1)
+    model, ids = foveal.enable(tiny(), memory="2MB"), tokens(600)
+    cache = model(ids, use_cache=True).cache
+    if (child := os.fork()) == 0:
+        try:
+            model(ids[:, :200], cache=cache)
+        except ValueError as error:
+            os._exit(0 if "after a fork" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_files_are_closed_and_rows_are_copied_when_descriptors_run_short(saved):
     model, path = saved
     gc.collect()
@@ -110,6 +200,8 @@ def test_the_size_that_a_refusal_names_is_enough(saved):
         foveal.Cache.load(path, foveal.enable(model, memory="1MB"))
     with pytest.raises(ValueError, match=r"4,000 tokens needs at least 3MB"):
         model(tokens(4000))
+    with pytest.raises(ValueError, match=r"4,000 tokens needs at least 3MB"):
+        foveal.enable(model, memory=600)(tokens(4000))
     assert foveal.enable(model, memory="3MB")(tokens(4000)).logits.isfinite().all()
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -181,6 +182,29 @@ def test_prefetches_are_counted_and_their_thread_ends_with_the_model(reload):
     assert gone() is None
     with pytest.raises(OSError, match="Bad file descriptor"):
         os.fstat(descriptor)
+
+
+def test_a_layer_waits_for_the_read_that_a_prefetch_has_begun(model, monkeypatch):
+    ids = tokens(65)
+    expected, store = stepwise(model, ids, STOPS), prefetching(model)
+    read, observe, reading, overlaps = store._read, store.slots.policy.observe, [], []
+
+    def slow_read(layer, slots, threads):
+        if threading.current_thread() is not threading.main_thread():
+            reading.append(layer)
+            time.sleep(0.03)
+            read(layer, slots, threads)
+            reading.pop()
+        else:
+            read(layer, slots, threads)
+
+    monkeypatch.setattr(store, "_read", slow_read)
+    monkeypatch.setattr(
+        store.slots.policy, "observe", lambda *call: (overlaps.extend(reading), observe(*call))
+    )
+    assert torch.equal(stepwise(model, ids, STOPS), expected)
+    assert store.traffic.prefetches
+    assert not overlaps
 
 
 @contextmanager

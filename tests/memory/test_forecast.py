@@ -80,7 +80,8 @@ def test_prefetching_changes_no_bit_and_a_true_forecast_hits(reload):
 def test_training_lowers_the_loss_and_leaves_the_model(reload):
     model, losses = reload(tiny(), **PAGED), []
     before, text = copy.deepcopy(model.state_dict()), tokens(640)[0].tolist()
-    train_forecast(model, [text] * 12, learning_rate=3e-3, on_step=losses.append)
+    with torch.inference_mode():
+        train_forecast(model, [text] * 12, learning_rate=3e-3, on_step=losses.append)
     assert len(losses) == 12
     assert losses[-1] < 0.8 * losses[0]
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from foveal.engine.session import Answer, Session
 
 _RETRY_TEMPERATURE = 0.7  # At 0, a retry would say the same again.
+_QUESTION_TOKENS = 256  # A memory budget must hold a first turn before the documents are read.
 _HELP = (
     "/undo       take back the last question and its answer",
     "/retry [T]  answer it again, at temperature T",
@@ -53,6 +54,7 @@ def chat(
     setup, failed = Setup(model, weights, threshold, threads, as_json, memory), False
     with closing(SessionProgress()) as progress:
         session = setup.open(files or (), encoding, system, not no_cache, progress)
+        session._check_budget(len(session._opening) + _QUESTION_TOKENS + max_new_tokens)
         session.read()
     conversation = _Conversation(session, setup, max_new_tokens, temperature)
     if is_interactive():

@@ -97,10 +97,10 @@ class Reader:
         options |= {"input_ids": torch.tensor([ids]), "cache": self.cache, "use_cache": True}
         try:
             output = model(**options)
-        except lib.RowsError as error:  # The next call starts over, without the file that failed.
+        except lib.RowsError:  # The next call starts over, without any file that is damaged.
             self.ids, self._marks = [], []
             if self._store is not None and self._trail is not None:
-                self._store.remove_failed(self._trail, error)
+                self._store.remove_damaged(self._trail)
             raise
         self.ids += ids
         self.computed += len(ids)

@@ -176,11 +176,15 @@ class Session:
         self._checkpoint.check_prompt(prompt)
         if window := self._checkpoint.window:  # The last new token is never read back.
             most = min(most, window - len(prompt) + 1)
-        if self._runtime.has_budget:
-            check_budget(decoder_of(self._runtime.model), len(prompt) + most - 1)
+        self._check_budget(len(prompt) + most - 1)
         stream = self._answer(history, question, prompt, most, float(temperature))
         self._running = weakref.ref(stream)
         return stream
+
+    def _check_budget(self, tokens: int) -> None:
+        if self._runtime.has_budget:
+            window = self._checkpoint.window or tokens
+            check_budget(decoder_of(self._runtime.model), min(tokens, window))
 
     def _read(self, ids: list[int]) -> int:
         """Returns how many of the tokens were cached."""

@@ -12,8 +12,8 @@ from transformers import DynamicCache
 from foveal.errors import FovealError
 from foveal.formats import CACHE
 from foveal.hf.identity import difference, identify, witness
-from foveal.hf.layers import adopt, length_of
-from foveal.hf.segments import check_storable, extend, extract, is_level
+from foveal.hf.layers import adopt, length_of, paged_storages
+from foveal.hf.segments import check_storable, extend, extract, is_level, tail_checksums
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.hf.transcript import Transcript
 from foveal.ops import tensorfile
@@ -80,11 +80,15 @@ class Cache(DynamicCache):
         if len(thresholds) > 1:
             raise FovealError(f"cannot save a cache filled at several thresholds: {thresholds}")
         threshold = thresholds[0] if thresholds else enabled_state(decoder_of(model)).threshold
+        for storage in paged_storages(self):  # Or the new checksums would vouch for any damage.
+            storage.verify_stored()
+        tensors = extract(self, 0, length)
+        identity = identify(model, threshold, self._cache_dtype)
         tensorfile.write(
             Path(os.path.realpath(path)),
             CACHE,
-            {"model": identify(model, threshold, self._cache_dtype)},
-            {"token_ids": self.token_ids, **extract(self, 0, length)},
+            {"model": identity, "tails": tail_checksums(tensors)},
+            {"token_ids": self.token_ids, **tensors},
             durable=True,
         )
 

@@ -22,9 +22,7 @@ from foveal.ops.index import KVIndex
 from foveal.ops.memory import populate
 from foveal.ops.spans import append_span, can_map, export_span, map_span
 from foveal.ops.storage import BLOCK, blocks_for
-from foveal.ops.tensorfile import TensorFile
-
-_FEW_ROWS = 4 * BLOCK
+from foveal.ops.tensorfile import TensorFile, checksum, verify_rows
 
 # By exact type: a subclass may hold more than we know to save.
 _STORABLE = (
@@ -51,6 +49,13 @@ def extract(cache: DynamicCache, start: int, stop: int) -> dict[str, Tensor]:
         for number, layer in enumerate(cache.layers)
         for name, tensor in _parts(layer, start, stop).items()
     }
+
+
+def tail_checksums(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Of the index layers' rows after their last whole block, in what `extract` gave from 0."""
+    layers = [name.removesuffix("codes") for name in tensors if name.endswith(".codes")]
+    rows = {layer + part: tensors[layer + part] for layer in layers for part in ("keys", "values")}
+    return {name: checksum(x[:, :, x.shape[2] // BLOCK * BLOCK :]) for name, x in rows.items()}
 
 
 def _parts(layer: Any, start: int, stop: int) -> dict[str, Tensor]:
@@ -143,10 +148,13 @@ def _map_index(layer: Any, file: Mapping[str, Tensor], name: str, dtype: torch.d
     if keys is None or values is None:
         return False
     index = _start_index(layer, keys.read(0, 0), dtype) if layer.index is None else layer.index
-    # Rows at a ragged edge have no codes to be checked against, so a checksum is worth its price.
-    ragged = len(index) % BLOCK or keys.shape[2] % BLOCK
-    if (ragged and keys.shape[2] <= _FEW_ROWS) or not can_map(index, keys, values):
+    # Rows in a partial block have no codes to be checked against, so they need a checksum.
+    whole, tails = keys.shape[2] // BLOCK * BLOCK, file.fields.get("tails", {})
+    ragged = whole < keys.shape[2]
+    if len(index) % BLOCK or (ragged and not tails) or not can_map(index, keys, values):
         return False
+    for part, rows in {"keys": keys, "values": values}.items() if ragged else ():
+        verify_rows(rows, whole, tails[f"{name}.{part}"])
     map_span(index, keys, values, file[f"{name}.codes"])
     return True
 

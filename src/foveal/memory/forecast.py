@@ -84,6 +84,7 @@ def forecast_loss(forecast: Tensor, query: Tensor, keys: Tensor) -> Tensor:
     return nn.functional.kl_div(student, target, reduction="none").sum(-1).mean()
 
 
+@torch.inference_mode(False)
 def train_forecast(
     model: nn.Module,
     texts: Iterable[Sequence[int]],

@@ -27,7 +27,7 @@ from foveal.memory.frame_policy import (
     thin_crowded,
     top_scores,
 )
-from foveal.ops.checks import check_scale, check_tensor
+from foveal.ops.checks import check_count, check_scale, check_tensor
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,14 @@ class FrameMemory:
 
     def __post_init__(self) -> None:
         for name in ("special_tokens", "first_layer", "recent"):
-            _check_count(name, getattr(self, name), 0)
-        _check_count("budget", self.budget, 1)
-        _check_count("thin_every", self.thin_every, 1)
+            check_count(name, getattr(self, name), 0)
+        check_count("budget", self.budget, 1)
+        check_count("thin_every", self.thin_every, 1)
         if self.match not in ("query", "key"):
             raise FovealError(f'match must be "query" or "key", not {self.match!r}')
         if self.capacity is not None:
             why = f", to hold budget={self.budget} frames, and frame 0 with recent={self.recent}"
-            _check_count("capacity", self.capacity, max(self.budget, self.recent + 1), why)
+            check_count("capacity", self.capacity, max(self.budget, self.recent + 1), why)
 
     @property
     def stored(self) -> list[int]:
@@ -257,11 +257,6 @@ class Frame:
         # A caller who keeps this object must not keep forgotten frames alive through it.
         self._store, self._context, self._layers, self._mean_key = [], [], [], None
         self._open = False
-
-
-def _check_count(name: str, value: object, least: int, why: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise FovealError(f"{name} must be an integer of at least {least}{why}; got {value!r}")
 
 
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor | None = None) -> None:

@@ -38,7 +38,7 @@ from foveal.memory.entries import (
 )
 from foveal.memory.subset import coverage, project, round_off
 from foveal.ops import tensorfile
-from foveal.ops.checks import check_cache_dtype
+from foveal.ops.checks import check_cache_dtype, check_count
 
 _TEMPERATURE = 0.05  # At first. Mean states lie close together, so their cosines differ little.
 _LOG_TEMPERATURES = (math.log(1e-3), math.log(10))
@@ -66,9 +66,9 @@ class ExampleMemory:
         anchor_bytes: int = 4096,
         cache_dtype: torch.dtype | None = None,
     ) -> None:
-        _check_count("budget", budget, 1)
-        _check_count("slots", slots, 2)
-        _check_count("anchor_bytes", anchor_bytes, 0)
+        check_count("budget", budget, 1)
+        check_count("slots", slots, 2)
+        check_count("anchor_bytes", anchor_bytes, 0)
         check_cache_dtype(cache_dtype)
         reading = probe(model)
         self._model: Any = model
@@ -119,8 +119,8 @@ class ExampleMemory:
         the temperature and the gates to the winners. Without `select`, the entries are a uniform
         sample of all examples so far, and every step goes to that fit.
         """
-        _check_count("steps", steps, 0)
-        _check_count("batch_size", batch_size, 1)
+        check_count("steps", steps, 0)
+        check_count("batch_size", batch_size, 1)
         _check_factor("retention", retention)
         _check_factor("diversity", diversity)
         task = checked_examples(examples, self._vocab_size)
@@ -340,11 +340,6 @@ def _checked_mask(attention_mask: Tensor | None, ids: Tensor) -> Tensor:
     if not mask.any(-1).all():
         raise FovealError("attention_mask hides every token of a prompt")
     return mask.to(ids.device, torch.bool)
-
-
-def _check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise FovealError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
 def _check_factor(name: str, value: float) -> None:

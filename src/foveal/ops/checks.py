@@ -75,3 +75,8 @@ def check_cache_dtype(cache_dtype: torch.dtype | None) -> None:
             f"cache_dtype must be torch.float16, torch.bfloat16 or torch.float32, "
             f"not {cache_dtype!r}"
         )
+
+
+def check_count(name: str, value: object, least: int, why: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise FovealError(f"{name} must be an integer of at least {least}{why}, not {value!r}")

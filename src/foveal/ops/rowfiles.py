@@ -1,5 +1,6 @@
 """Open files that hold exact rows or experts, and are read a piece at a time."""
 
+import errno
 import os
 import resource
 import tempfile
@@ -24,10 +25,11 @@ def keeping(contents: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise lib.RowsError(
-            f"cannot keep {contents} in {folder}: {error.strerror}; "
-            f"set FOVEAL_CACHE_DIR to a folder on a disk with room for them"
-        ) from error
+        fix = "set FOVEAL_CACHE_DIR to a folder on a disk with room for them"
+        if error.errno == errno.EMFILE:
+            fix = "keep fewer caches at once, or raise `ulimit -n`"
+        message = f"cannot keep {contents} in {folder}: {error.strerror}; {fix}"
+        raise lib.RowsError(message) from error
 
 
 class RowFile:
@@ -37,7 +39,7 @@ class RowFile:
         weakref.finalize(self, os.close, descriptor)
         if hasattr(os, "posix_fadvise"):  # Reading ahead would fetch rows that nobody picked.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self.descriptor = descriptor
+        self.descriptor, self.name = descriptor, name
         self.handle = lib.RowFile(descriptor, name.encode(errors="backslashreplace").decode())
 
     @classmethod
@@ -63,6 +65,7 @@ class StoredRows:
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    checksum: str  # Of them all.
 
     @property
     def row_bytes(self) -> int:
@@ -78,6 +81,6 @@ class StoredRows:
             offset = self.offset + number * self.head_bytes + start * self.row_bytes
             data = os.pread(self.file.descriptor, head.nbytes, offset)
             if len(data) < head.nbytes:
-                raise FovealError("a stored cache was cut short while it was being opened")
+                raise FovealError(f"cannot read {self.file.name}: it has been cut short")
             head.view(torch.uint8).view(-1).numpy().data[:] = data
         return rows

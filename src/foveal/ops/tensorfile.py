@@ -38,6 +38,12 @@ def checksum(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
+def verify_rows(rows: StoredRows, start: int, expected: str) -> None:
+    """Reads the rows from token `start` on, and compares their checksum."""
+    if checksum(rows.read(start, rows.shape[2])) != expected:
+        raise DamagedFileError(Path(rows.file.name), "some of its rows fail their checksum")
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -117,7 +123,9 @@ class TensorFile(Mapping[str, Tensor]):
         dtype, shape = _ROW_TYPES.get(entry["dtype"]), tuple(entry["shape"])
         if dtype is None or len(shape) != 4:
             return None
-        return StoredRows(file, start + entry["data_offsets"][0], shape, dtype)
+        return StoredRows(
+            file, start + entry["data_offsets"][0], shape, dtype, self._checksums[name]
+        )
 
     @cached_property
     def _opened(self) -> tuple[RowFile, int, dict[str, Any]] | None:

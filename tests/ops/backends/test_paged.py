@@ -153,11 +153,12 @@ def test_threads_may_read_at_once(paged):
 @pytest.mark.parametrize("tokens", [1, 1024, 5000, 40000])
 @pytest.mark.parametrize("pages", [2, 3, 20])
 def test_what_is_allocated_fits_the_budget(tmp_path, tokens, pages):
-    shape, half = Shape(2, 3, 80), torch.float16
+    shape, half = Shape(1, 2, 80), torch.float16
     total = Budget(0, 5, tmp_path).needed(shape, half, blocks_for(tokens), pages)
     storage = PagedStorage(shape, half, tokens, Budget(total, 5, tmp_path))
     assert storage.blocks * 128 >= tokens
-    assert 5 * (storage.rows.nbytes + storage.codes.nbytes) + storage.codes.nbytes < total
+    passing = max(storage.codes.nbytes, storage.blocks * storage.rows[0, 0, 0].nbytes)
+    assert 5 * (storage.rows.nbytes + storage.codes.nbytes) + passing < total
 
 
 def test_outgrowing_the_budget_is_refused_and_loses_nothing(paged):

@@ -94,12 +94,15 @@ class PrefixStore:
             except (OSError, FovealError) as error:
                 self._stop_saving(trail, error)
 
-    def remove_failed(self, trail: Trail, error: Exception) -> None:
-        """Removes the segment that an error names: its rows were being read in place."""
+    def remove_damaged(self, trail: Trail) -> None:
+        """Checks a prompt's segments whole, after reading them in place has failed."""
         for step in trail.route:
-            if step.segment.name in str(error):
-                with suppress(OSError):
-                    self._folder.remove(step.segment)
+            try:
+                with tensorfile.read(self._folder.file(step.segment), PREFIX) as file:
+                    for name in file:
+                        file[name]
+            except FovealError as error:
+                self._discard(trail, step.segment, error)
 
     @cached_property
     def _identity(self) -> Identity:

@@ -11,6 +11,7 @@ from foveal.ops.budget import MIN_PAGES, Budget
 from foveal.ops.native import as_rows, lib, view
 from foveal.ops.rowfiles import RowFile, StoredRows
 from foveal.ops.storage import BLOCK, Lookup, Shape, Storage, blocks_for
+from foveal.ops.tensorfile import verify_rows
 
 _GROWTH = 8  # Blocks. All room counts against the budget, so it does not double.
 _CRAMPED_PAGES = 4
@@ -43,10 +44,11 @@ class PagedStorage(NativeStorage):
         budget: Budget,
         spill: RowFile | None = None,
     ) -> None:
-        budget.check(shape, dtype, tokens)
+        if tokens:  # An empty index leaves refusing to its first tokens, to name a useful size.
+            budget.check(shape, dtype, tokens)
         blocks = (tokens // (_GROWTH * BLOCK) + 1) * _GROWTH
         if budget.pages(shape, dtype, blocks) < _CRAMPED_PAGES:
-            blocks = max(blocks_for(tokens), 1)
+            blocks = blocks_for(tokens)
         pages = max(budget.pages(shape, dtype, blocks), MIN_PAGES)
         if pages < _CRAMPED_PAGES <= blocks:
             warnings.warn(
@@ -56,7 +58,7 @@ class PagedStorage(NativeStorage):
         super().__init__(shape, dtype, blocks, pages, by_head=True)
         self.budget = budget
         self._spill = spill or RowFile.temporary(budget.folder, "the cache's rows")
-        self._mapped: dict[int, RowFile] = {}  # Keeps each block's file open.
+        self._mapped: dict[int, tuple[StoredRows, StoredRows]] = {}  # Keeps their files open.
         self.pager = lib.Pager(self.handle, blocks, pages, self._spill.handle)
 
     @property
@@ -88,7 +90,12 @@ class PagedStorage(NativeStorage):
             at = (skipped + i * BLOCK) * keys.row_bytes
             offsets = keys.offset + at, values.offset + at, keys.head_bytes
             self.pager.map_block(first + i, keys.file.handle, *offsets)
-            self._mapped[first + i] = keys.file
+            self._mapped[first + i] = keys, values
+
+    def verify_stored(self) -> None:
+        """Checks all rows that lie in stored files against their checksums."""
+        for rows in {rows for pair in self._mapped.values() for rows in pair}:
+            verify_rows(rows, 0, rows.checksum)
 
     def put_blocks(self, first: int, keys: Tensor, values: Tensor, codes: Tensor) -> None:
         self.codes[first : first + len(codes)] = codes
@@ -109,7 +116,7 @@ class PagedStorage(NativeStorage):
         return out
 
     def copy(self, length: int, *, blocks: int, dtype: torch.dtype) -> Storage:
-        other = PagedStorage(self.shape, dtype, (blocks - 1) * BLOCK + 1, self.budget)
+        other = PagedStorage(self.shape, dtype, max((blocks - 1) * BLOCK + 1, 0), self.budget)
         self._copy_to(other, range(blocks_for(length)), slice(None))
         return other
 
