@@ -8,6 +8,7 @@ import pytest
 
 import foveal
 from foveal.hf.layers import traffic_of
+from foveal.ops import tensorfile
 
 from helpers.models import SMOL
 from helpers.text import prose
@@ -101,6 +102,21 @@ def test_a_full_disk_does_not_cost_the_store_its_segments(folder, store, monkeyp
     with pytest.raises(ValueError, match="No space left"):
         foveal.Session(folder, NOTES, memory="2MB").read()
     assert set(store.glob("*.safetensors")) == stored
+
+
+def test_a_shortage_of_descriptors_does_not_cost_it_them_either(folder, store, monkeypatch):
+    foveal.Session(folder, NOTES).read()
+    stored = {path: path.stat().st_ino for path in store.glob("*.safetensors")}
+
+    def exhausted(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    session = foveal.Session(folder, NOTES, memory="2MB")
+    session.read()
+    monkeypatch.setattr(tensorfile, "safe_open", exhausted)
+    with pytest.warns(UserWarning, match="Too many open files"):
+        session._reader._store.remove_damaged(session._reader._trail)
+    assert {path: path.stat().st_ino for path in store.glob("*.safetensors")} == stored
 
 
 def test_the_longest_answer_counts(folder):

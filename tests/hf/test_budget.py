@@ -1,5 +1,6 @@
 """Models whose caches keep their exact rows in files."""
 
+import copy
 import gc
 import json
 import math
@@ -118,6 +119,8 @@ def test_saving_does_not_vouch_for_damage(saved, tmp_path):
     overwrite(path, "layers.0.keys", 200, 204)
     with pytest.raises(ValueError, match=f"{path} is damaged"):
         foveal.Cache.load(path, model).save(tmp_path / "copy")
+    with pytest.raises(ValueError, match=f"{path} is damaged"):
+        copy.deepcopy(foveal.Cache.load(path, model))
 
 
 @pytest.mark.parametrize("oddity", ["outlier", "tiny", math.nan, math.inf])

@@ -447,3 +447,42 @@ def test_a_real_model_recalls_a_fact(tokenizer):
     expected = model(torch.cat([prompt, answer, ids], 1), logits_to_keep=1).logits[0, -1]
     torch.testing.assert_close(ours, expected, atol=0.05, rtol=0)  # The entry is in 16 bits.
     assert ours.argmax() == answer[0, 0]
+
+
+def test_a_task_without_an_anchor_is_reported(model):
+    memory = holding(model, 3, anchor_bytes=40)
+    memory.learn(task(1), steps=0)
+    with pytest.warns(UserWarning, match="holds no example of some task"):
+        memory.learn(task(1), steps=0)
+
+
+def test_without_steps_the_entries_are_a_uniform_sample(model):
+    tasks, kept = [task(4), task(4)], []
+    for select in (True, False):
+        memory = holding(model, 3)
+        for examples in tasks:
+            memory.learn(examples, steps=0, select=select)
+        kept.append(memory._entries.digests)
+    assert torch.equal(*kept)
+
+
+def test_learning_ignores_autocast_and_names_what_it_cannot_do(model):
+    examples = task(5)
+    expected = taught(model, examples)._calibration
+    memory = holding(model, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        memory.learn(examples, steps=1)
+    assert torch.equal(memory._calibration, expected)
+    with pytest.raises(FovealError, match="pairs of token ids"):
+        memory.learn(None)
+    with torch.inference_mode():
+        sealed = tiny()
+    with pytest.raises(FovealError, match="outside inference_mode"):
+        taught(sealed)
+
+
+def test_a_mask_may_be_given_by_position(model):
+    ids, mask = tokens(6, batch=2), torch.tensor([[1] * 6, [0, 0, 0, 1, 1, 1]])
+    with taught(model).recall(ids, mask):
+        given, named = model.model(ids, mask), model.model(ids, attention_mask=mask)
+    assert torch.equal(given.last_hidden_state, named.last_hidden_state)

@@ -160,8 +160,9 @@ def _before_forward(
             f"of {len(new)}; recall it for these prompts"
         )
     kwargs = {**kwargs, _RECALLED_KEY: recalled}
-    mask = kwargs.get("attention_mask")
-    if kwargs.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
+    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    placed = len(args) > 2 or kwargs.get("position_ids") is not None
+    if not placed and isinstance(mask, Tensor) and mask.ndim == 2:
         # By default padding takes up positions, which would part the text from the memory.
         kwargs["position_ids"] = _positions(mask)[:, -new.shape[1] :]
     return args, kwargs

@@ -81,6 +81,8 @@ class Entries:
 
 def checked_examples(pairs: Iterable[tuple[Tokens, Tokens]], vocab_size: int) -> list[Example]:
     """The distinct examples, in their order."""
+    if not isinstance(pairs, Iterable):
+        raise FovealError(f"examples must be pairs of token ids, not {type(pairs).__name__}")
     examples = []
     for number, pair in enumerate(pairs):
         if not isinstance(pair, Sequence) or len(pair) != 2:

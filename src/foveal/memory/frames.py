@@ -245,7 +245,8 @@ class Frame:
         if not self._calls:
             raise FovealError(
                 "no layer attended in this frame: call frame.attend, or for a transformers model, "
-                "call enable_frames(model) and pass it foveal_frame=frame"
+                "call enable_frames(model) and pass it foveal_frame=frame; a model that drops its "
+                "keywords on the way to attention, as SigLIP does, cannot be served that way"
             )
         if self._mean_key is None or not self._layers:
             raise FovealError(f"first_layer={first}, but the last layer was {self._calls - 1}")

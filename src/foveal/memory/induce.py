@@ -8,6 +8,7 @@ formula is ours; docs/example-memory.md lists them.
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
@@ -116,8 +117,8 @@ class ExampleMemory:
 
         The new examples and the present entries compete for the budget over `steps` gradient steps
         on NLL(examples) + retention * NLL(anchors) - diversity * coverage. As many steps again fit
-        the temperature and the gates to the winners. Without `select`, the entries are a uniform
-        sample of all examples so far, and every step goes to that fit.
+        the temperature and the gates to the winners. Without `select` or `steps`, the entries are a
+        uniform sample of all examples so far, and every step goes to that fit.
         """
         check_count("steps", steps, 0)
         check_count("batch_size", batch_size, 1)
@@ -125,12 +126,24 @@ class ExampleMemory:
         _check_factor("diversity", diversity)
         task = checked_examples(examples, self._vocab_size)
         self._check_model()
-        with torch.inference_mode(False), torch.enable_grad():
+        if any(weight.is_inference() for weight in self._model.parameters()):
+            raise FovealError("learning needs gradients; create the model outside inference_mode")
+        tasks = [*self._anchors, task]
+        anchored = _fair_share(tasks, self._anchor_bytes)
+        guarded = {example for share in anchored for example in share}
+        if retention and self._anchor_bytes and any(map(guarded.isdisjoint, tasks)):
+            warnings.warn(
+                f"anchor_bytes={self._anchor_bytes} holds no example of some task, so nothing "
+                f"guards it against forgetting; an example takes 4 bytes a token, and 12 more",
+                stacklevel=2,
+            )
+        unmixed = torch.autocast(self._model.device.type, enabled=False)
+        with torch.inference_mode(False), torch.enable_grad(), unmixed:
             entries = self._candidates(task, batch_size)
             anchors = self._anchors if retention else []
             loss = _Objective(self._model, task, anchors, retention, batch_size)
             calibration, remaining = self._calibration, 2 * steps
-            if len(entries) > self._capacity and select:
+            if len(entries) > self._capacity and select and steps:
                 kept, calibration = _select(
                     loss, entries, calibration, self._capacity, steps, diversity
                 )
@@ -138,8 +151,7 @@ class ExampleMemory:
             else:  # Digests are as good as random numbers, and the same in every call.
                 entries = entries[entries.digests.argsort()[: self._capacity]]
             calibration = _calibrate(loss, entries, calibration, remaining)
-        self._anchors = _fair_share([*self._anchors, task], self._anchor_bytes)
-        self._entries, self._calibration = entries, calibration
+        self._entries, self._calibration, self._anchors = entries, calibration, anchored
 
     @contextmanager
     def recall(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Iterator[None]:

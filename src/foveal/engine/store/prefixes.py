@@ -1,5 +1,6 @@
 """Finding the longest stored prefix of a prompt, and storing the rest as it is read."""
 
+import errno
 import hashlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +27,7 @@ from foveal.ops.budget import BudgetError
 from foveal.ops.native import lib
 
 ROOM_TO_ANSWER = 1024  # Tokens; an index that outgrows its room is copied.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # No fault of the file's.
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,9 @@ class PrefixStore:
     def _discard(self, trail: Trail, segment: Segment, error: FovealError) -> None:
         trail.unusable.add(segment)
         if isinstance(error.__cause__, FileNotFoundError):  # Another process evicted it.
+            return
+        if getattr(error.__cause__, "errno", None) in _SHORTAGES:
+            self._warn("open", f"reading again what the prefix store cannot open: {error}")
             return
         self._warn("discard", f"reading again what the prefix store lost: {error}")
         with suppress(OSError):

@@ -141,6 +141,8 @@ class PagedStorage(NativeStorage):
     def _copy_to(
         self, other: "PagedStorage", blocks: range | list[int], rows: Tensor | slice
     ) -> None:
+        if not self._mapped.keys().isdisjoint(blocks):  # Their copies cannot be checked later.
+            self.verify_stored()
         for block in blocks:
             other._write(block, self._read(block)[rows].to(other.dtype))
             other.codes[block] = self.codes[block, rows]
