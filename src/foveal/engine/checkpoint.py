@@ -20,7 +20,6 @@ from transformers import (
 from foveal.errors import FovealError
 from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
-from foveal.memory.experts import offload_plan
 from foveal.ops.attend import DEFAULT_THRESHOLD
 from foveal.ops.checks import check_cache_dtype, check_threshold
 from foveal.settings import memory_size
@@ -116,7 +115,11 @@ class Checkpoint:
         check_settings(weights, threshold)
         check_cache_dtype(cache_dtype)
         memory = memory_size(memory)
-        offload = None if experts is None else offload_plan(experts)
+        offload = None
+        if experts is not None:
+            from foveal.memory.experts import offload_plan  # Its package imports every method.
+
+            offload = offload_plan(experts)
         with self._explained("weights"):
             model = load_fast(self.name, weights == "int8", offload)
         return enable(model, threshold=threshold, cache_dtype=cache_dtype, memory=memory)

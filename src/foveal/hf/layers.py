@@ -1,5 +1,6 @@
 """Cache layers that are KV indexes."""
 
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -133,5 +134,5 @@ def paged_storages(cache: DynamicCache) -> list[PagedStorage]:
 
 def traffic_of(cache: DynamicCache) -> Traffic:
     """What the layers of a filled cache under a memory budget have read, together."""
-    counts = (storage.pager.traffic() for storage in paged_storages(cache))
+    counts = (astuple(storage.traffic) for storage in paged_storages(cache))
     return Traffic(*map(sum, zip(*counts, strict=True)))

@@ -151,7 +151,7 @@ def _map_index(layer: Any, file: Mapping[str, Tensor], name: str, dtype: torch.d
     # Rows in a partial block have no codes to be checked against, so they need a checksum.
     whole, tails = keys.shape[2] // BLOCK * BLOCK, file.fields.get("tails", {})
     ragged = whole < keys.shape[2]
-    if len(index) % BLOCK or (ragged and not tails) or not can_map(index, keys, values):
+    if (ragged and not tails) or not can_map(index, keys, values):
         return False
     for part, rows in {"keys": keys, "values": values}.items() if ragged else ():
         verify_rows(rows, whole, tails[f"{name}.{part}"])

@@ -76,7 +76,7 @@ def dequantize(matrix: Int8Matrix, rows: Tensor | None = None) -> Tensor:
 
 def linear(x: Tensor, matrix: Int8Matrix, bias: Tensor | None = None) -> Tensor:
     """[..., inputs] to [..., outputs]. A call that needs gradients leaves `x` unrounded."""
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if needs_gradients(x, bias):
         return torch.nn.functional.linear(x, dequantize(matrix).to(x.dtype), bias)
     rows = _floats(x, matrix.inputs)
     bias = None if bias is None else _floats(bias, matrix.outputs)
@@ -129,8 +129,8 @@ def mix_supplied_experts(
     return out.to(x.dtype)
 
 
-def needs_gradients(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _checked_routes(x: Tensor, count: int, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Copying a span of tokens out of an index and back in, codes included."""
 
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -28,23 +27,28 @@ def export_span(index: KVIndex, start: int, stop: int) -> tuple[Tensor, Tensor, 
 def append_span(index: KVIndex, keys: Tensor, values: Tensor, codes: Tensor) -> None:
     """Appends what `export_span` gave for the index's next tokens, encoding only its edges."""
     index._check_pair(keys, values)
+    start, count = len(index), keys.shape[2]
+    first, blocks = blocks_for(start), max((start + count) // BLOCK - blocks_for(start), 0)
+    _check_codes(codes, (blocks, *index._storage.codes.shape[1:]))
     if not keys.dtype == values.dtype == index.cache_dtype:
         index._widen()
-
-    def rows(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        return keys[:, :, start:stop], values[:, :, start:stop]
-
-    def put(first: int, start: int, stop: int) -> None:
-        index._storage.put_blocks(first, *rows(start, stop), codes)
-
-    _add_span(index, keys.shape[2], codes, rows, put)
+    index._reserve(start + count)
+    head = min(first * BLOCK - start, count)
+    tail = head + blocks * BLOCK
+    if head:
+        index.append(keys[:, :, :head], values[:, :, :head])
+    index._storage.put_blocks(first, keys[:, :, head:tail], values[:, :, head:tail], codes)
+    index._length = start + tail
+    if tail < count:
+        index.append(keys[:, :, tail:], values[:, :, tail:])
 
 
 def can_map(index: KVIndex, keys: StoredRows, values: StoredRows) -> bool:
-    """Whether the index can read these rows where they lie."""
+    """Whether the index can read these rows where they lie, from the start of a block on."""
     shape = index._storage.shape
     return (
         isinstance(index._storage, PagedStorage)
+        and len(index) % BLOCK == 0
         and keys.shape == values.shape == (shape.batch, shape.kv_heads, keys.shape[2], shape.width)
         and shape.width == shape.head_dim
         and keys.dtype == values.dtype == index.cache_dtype
@@ -52,37 +56,15 @@ def can_map(index: KVIndex, keys: StoredRows, values: StoredRows) -> bool:
 
 
 def map_span(index: KVIndex, keys: StoredRows, values: StoredRows, codes: Tensor) -> None:
-    """`append_span` where `can_map` holds. Only the rows at the span's edges are read."""
-
-    def rows(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        return keys.read(start, stop), values.read(start, stop)
-
-    def put(first: int, start: int, stop: int) -> None:
-        cast(PagedStorage, index._storage).map_blocks(first, keys, values, start, codes)
-
-    _add_span(index, keys.shape[2], codes, rows, put)
-
-
-def _add_span(
-    index: KVIndex,
-    count: int,
-    codes: Tensor,
-    rows: Callable[[int, int], tuple[Tensor, Tensor]],
-    put: Callable[[int, int, int], None],
-) -> None:
-    """`rows` gives a part of the span, and `put` stores a part as whole blocks, from the first."""
-    start = len(index)
-    first, blocks = blocks_for(start), max((start + count) // BLOCK - blocks_for(start), 0)
-    _check_codes(codes, (blocks, *index._storage.codes.shape[1:]))
+    """`append_span` where `can_map` holds. Only the rows after the last whole block are read."""
+    start, count = len(index), keys.shape[2]
+    _check_codes(codes, (count // BLOCK, *index._storage.codes.shape[1:]))
     index._reserve(start + count)
-    head = min(first * BLOCK - start, count)
-    tail = head + blocks * BLOCK
-    if head:
-        index.append(*rows(0, head))
-    put(first, head, tail)
+    cast(PagedStorage, index._storage).map_blocks(start // BLOCK, keys, values, codes)
+    tail = len(codes) * BLOCK
     index._length = start + tail
     if tail < count:
-        index.append(*rows(tail, count))
+        index.append(keys.read(tail, count), values.read(tail, count))
 
 
 def _check_codes(codes: Tensor, shape: tuple[int, ...]) -> None:

@@ -81,13 +81,11 @@ class PagedStorage(NativeStorage):
             rows = as_rows(forecast)
             lib.request_forecast(self.handle, length, view(rows))
 
-    def map_blocks(
-        self, first: int, keys: StoredRows, values: StoredRows, skipped: int, codes: Tensor
-    ) -> None:
-        """`put_blocks` for stored rows of this type and width, after their first `skipped`."""
+    def map_blocks(self, first: int, keys: StoredRows, values: StoredRows, codes: Tensor) -> None:
+        """`put_blocks` for stored rows of this type and width."""
         self.codes[first : first + len(codes)] = codes
         for i in range(len(codes)):
-            at = (skipped + i * BLOCK) * keys.row_bytes
+            at = i * BLOCK * keys.row_bytes
             offsets = keys.offset + at, values.offset + at, keys.head_bytes
             self.pager.map_block(first + i, keys.file.handle, *offsets)
             self._mapped[first + i] = keys, values
