@@ -1,0 +1,1 @@
+"""Putting other attention in pretrained models. docs/convert.md describes it."""

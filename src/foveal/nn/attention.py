@@ -1,0 +1,119 @@
+"""Softmax attention, over everything or over a window with sinks (Xiao et al., 2023)."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from foveal.errors import FovealError
+from foveal.nn.causal import CausalLayer, Span, Tensors, take
+from foveal.nn.heads import Heads
+from foveal.ops.checks import check_count
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Attention(CausalLayer):
+    """The baseline. With `window`, a token sees that many, itself included, and the first `sinks`.
+
+    The state then stops growing, and the cost is linear.
+    """
+
+    def __init__(self, heads: Heads, *, window: int | None = None, sinks: int = 0) -> None:
+        super().__init__()
+        check_window(window, sinks)
+        self.heads, self.window, self.sinks = heads, window, sinks
+
+    def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:
+        heads, positions = self.heads, span.positions()
+        q, k = heads.rotate(heads.queries(x), positions), heads.rotate(heads.keys(x), positions)
+        y, kept = attend(q, k, heads.values(x), past, span, heads.scale, self.window, self.sinks)
+        return heads.merge(y), kept
+
+
+def check_window(window: int | None, sinks: int) -> None:
+    check_count("sinks", sinks, 0)
+    if window is not None:
+        check_count("window", window, 1)
+    elif sinks:
+        raise FovealError("sinks need a window")
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Tensors,
+    span: Span,
+    scale: float,
+    window: int | None = None,
+    sinks: int = 0,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Attention for new tokens [batch, heads, tokens, head_dim], and what to remember."""
+    kept, first = {}, None
+    if sinks:
+        kept["sink_keys"] = earliest(past.get("sink_keys"), k, span, sinks)
+        kept["sink_values"] = earliest(past.get("sink_values"), v, span, sinks)
+        first = kept["sink_keys"], kept["sink_values"]
+    k, v = span.join(past.get("keys"), k), span.join(past.get("values"), v)
+    limit = None if window is None else window - 1
+    kept |= {"keys": span.latest(k, limit), "values": span.latest(v, limit)}
+    if window is None:
+        return dense(q, k, v, span, scale), kept
+    return banded(q, k, v, span, scale, window, first), kept
+
+
+def earliest(past: Tensor | None, new: Tensor, span: Span, count: int) -> Tensor:
+    """Each row's first `count` tokens, [batch, heads, count, head_dim]; zeros for those to come."""
+    if past is not None and min(span.starts) >= count:
+        return past
+    columns = torch.arange(count, device=span.device) - span.positions()[:, :1]
+    fresh = take(new, columns.masked_fill(columns >= span.real.sum(1, keepdim=True), -1))
+    return fresh if past is None else past + fresh
+
+
+def visible(span: Span, keys: int) -> Tensor:
+    """Bool [batch, 1, new tokens, keys]: causality, for the keys that `Span.join` gives."""
+    theirs = span.positions(keys - span.length)[:, None, None]
+    return (theirs >= 0) & (theirs <= span.positions()[:, None, :, None])
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float) -> Tensor:
+    """Causal attention to all the joined keys."""
+    square = k.shape[2] == span.length
+    mask = None if square or (span.is_level and span.length == 1) else visible(span, k.shape[2])
+    return sdpa(q, k, v, mask, is_causal=square, scale=scale, enable_gqa=True)
+
+
+def banded(
+    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, window: int, sinks: Pair | None
+) -> Tensor:
+    """Attention to the last `window` joined keys, and to the `sinks` that lie before those.
+
+    Queries go in blocks, each with the keys that its windows cover, so no matrix is square.
+    """
+    batch, length = len(q), span.length
+    if max(span.starts) + length <= window:
+        return dense(q, k, v, span, scale)
+    size = min(length, max(32, window // 2))
+    blocks, reach = -(-length // size), size + window - 1
+    spare = blocks * size - length
+
+    def bands(x: Tensor, first: Tensor | None) -> Tensor:
+        x = pad(x, (0, 0, window - 1 + length - x.shape[2], spare))  # A negative margin cuts.
+        x = x.unfold(2, reach, size).permute(0, 2, 1, 4, 3)
+        if first is not None:
+            x = torch.cat([x, first[:, None].expand(-1, blocks, -1, -1, -1)], dim=3)
+        return x.flatten(0, 1)
+
+    steps = torch.arange(reach, device=q.device)
+    origins = span.positions()[:, ::size, None, None]
+    ours, theirs = origins + steps[:size, None], origins + steps - (window - 1)
+    mask = (theirs >= 0) & (theirs <= ours) & (theirs > ours - window)
+    if sinks is not None:
+        left = torch.arange(sinks[0].shape[2], device=q.device) <= ours - window
+        mask = torch.cat([mask, left], dim=3)
+    q = pad(q, (0, 0, 0, spare)).unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
+    k, v = map(bands, (k, v), sinks or (None, None))
+    y = sdpa(q, k, v, mask.flatten(0, 1)[:, None], scale=scale, enable_gqa=True)
+    return y.unflatten(0, (batch, blocks)).transpose(1, 2).flatten(2, 3)[:, :, :length]

@@ -1,0 +1,153 @@
+"""The interface that causal layers share, and the handling of padding that they inherit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from foveal.errors import FovealError
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class State:
+    """What a layer remembers. Calls never change it, so an earlier one can be continued again."""
+
+    seen: tuple[int, ...]  # Each row's tokens, without padding.
+    tensors: Tensors  # Batch first.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def select(self, rows: Sequence[int]) -> "State":
+        """These rows of the batch, as beam search needs."""
+        tensors = {name: tensor[list(rows)] for name, tensor in self.tensors.items()}
+        return State(tuple(self.seen[row] for row in rows), tensors)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where one call's tokens lie in their rows' texts.
+
+    New tokens have their padding on the right, and remembered ones on the left. Joined, each row's
+    real tokens are therefore consecutive, and a causal operation need only hide the left end.
+    """
+
+    starts: tuple[int, ...]  # The tokens that each row had seen.
+    counts: tuple[int, ...]  # The real tokens that it adds.
+    length: int  # Columns, with the padding.
+    device: torch.device
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        return tuple(start + count for start, count in zip(self.starts, self.counts, strict=True))
+
+    @property
+    def is_padded(self) -> bool:
+        return min(self.counts) < self.length
+
+    @property
+    def is_level(self) -> bool:
+        """Whether the remembered tokens are free of padding."""
+        return min(self.starts) == max(self.starts)
+
+    @cached_property
+    def real(self) -> Tensor:
+        """Bool [batch, length]."""
+        return torch.arange(self.length, device=self.device) < self._column(self.counts)
+
+    def positions(self, remembered: int = 0) -> Tensor:
+        """[batch, remembered + length]; negative where remembered columns are padding."""
+        return self._column(self.starts) + torch.arange(
+            -remembered, self.length, device=self.device
+        )
+
+    def join(self, past: Tensor | None, new: Tensor) -> Tensor:
+        """Remembered and new tokens, each [batch, ..., tokens, width]."""
+        return new if past is None else torch.cat([past, new], dim=-2)
+
+    def latest(self, joined: Tensor, limit: int | None = None) -> Tensor:
+        """What to remember of `joined`: each row's last real tokens, with zeros to their left."""
+        columns = joined.shape[-2]
+        size = min(max(self.ends), columns if limit is None else limit, columns)
+        if not self.is_padded:
+            # A view would keep all of a long call's tokens alive.
+            return joined if size == columns else joined[..., columns - size :, :].clone()
+        stops = self._column(self.counts) + columns - self.length
+        return take(joined, stops - torch.arange(size, 0, -1, device=self.device))
+
+    def _column(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, device=self.device)[:, None]
+
+
+def take(x: Tensor, columns: Tensor) -> Tensor:
+    """Of x [batch, ..., tokens, width], each row's `columns` [batch, n]; zeros if outside."""
+    index = columns.view(len(x), *[1] * (x.ndim - 3), columns.shape[1], 1)
+    inside = index.clamp(0, x.shape[-2] - 1)
+    return x.take_along_dim(inside, dim=-2).masked_fill(inside != index, 0)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Moves each row's real tokens to its front, and back again."""
+
+    counts: tuple[int, ...]
+    mask: Tensor | None  # None if nothing is padding.
+
+    @classmethod
+    def of(cls, x: Tensor, mask: Tensor | None) -> "Packing":
+        check_tokens(x, mask)
+        counts = (x.shape[1],) * len(x) if mask is None else tuple(mask.sum(1).tolist())
+        return cls(counts, mask if min(counts) < x.shape[1] else None)
+
+    def pack(self, x: Tensor) -> Tensor:
+        if self.mask is None:
+            return x
+        order = (~self.mask).to(torch.uint8).argsort(dim=1, stable=True)
+        return take(x.masked_fill(~self.mask[..., None], 0), order)
+
+    def unpack(self, y: Tensor) -> Tensor:
+        if self.mask is None:
+            return y
+        return take(y, (self.mask.cumsum(1) - 1).masked_fill(~self.mask, -1))
+
+
+def check_tokens(x: Tensor, mask: Tensor | None = None) -> None:
+    if x.ndim != 3 or 0 in x.shape:
+        raise FovealError(f"x must be [batch, tokens, dim] and not empty, not {list(x.shape)}")
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != x.shape[:2]):
+        raise FovealError(
+            f"mask must be bool {list(x.shape[:2])}, True at real tokens; "
+            f"got {mask.dtype} {list(mask.shape)}"
+        )
+
+
+class CausalLayer(nn.Module):
+    """Mixes each token with earlier ones. A subclass writes `mix`."""
+
+    def forward(
+        self, x: Tensor, state: State | None = None, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Reads x [batch, tokens, dim] after `state`. Returns the output and the new state.
+
+        Any split of a text into calls gives the result of one call. `mask` is bool [batch, tokens],
+        False at padding, which may lie anywhere, takes no position and gives zeros.
+        """
+        packing = Packing.of(x, mask)
+        state = state or State((0,) * len(x), {})
+        if len(state.seen) != len(x):
+            raise FovealError(f"x has {len(x)} rows, but the state has {len(state.seen)}")
+        span = Span(state.seen, packing.counts, x.shape[1], x.device)
+        y, tensors = self.mix(packing.pack(x), state.tensors, span)
+        return packing.unpack(y), State(span.ends, tensors)
+
+    def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:
+        """The output and what to remember. x has zeros as right padding; `past` starts empty.
+
+        Outputs at padding are dropped, but must be finite for the sake of the gradients.
+        """
+        raise NotImplementedError

@@ -1,0 +1,99 @@
+"""The projections into heads and back, which a layer owns or takes over from a pretrained model."""
+
+import torch
+from torch import Tensor, nn
+
+from foveal.errors import FovealError
+from foveal.ops.checks import check_count
+
+
+class Rotary(nn.Module):
+    """RoPE (Su et al., 2021) as Llama lays it out: channel i turns with channel i + width / 2."""
+
+    frequencies: Tensor
+
+    def __init__(self, frequencies: Tensor, gain: float = 1.0) -> None:
+        super().__init__()
+        # As bits, which `module.half()` leaves alone: rounded frequencies ruin far positions.
+        bits = frequencies.detach().float().view(torch.int32)
+        self.register_buffer("frequencies", bits.clone(), persistent=False)
+        self.gain = gain
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Turns x [batch, heads, tokens, head_dim] to `positions` [batch, tokens]."""
+        angles = positions[:, None, :, None] * self.frequencies.view(torch.float32)
+        cos, sin = (angles.cos() * self.gain).to(x.dtype), (angles.sin() * self.gain).to(x.dtype)
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+class Heads(nn.Module):
+    """Query, key, value and output projections, named as in Llama, with RoPE unless `rope` is None.
+
+    Every layer is built around one. Query head h reads KV head h // (num_heads / num_kv_heads).
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope: float | None = 10_000.0,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        check_count("dim", dim, 1)
+        check_count("num_heads", num_heads, 1)
+        if head_dim is None and dim % num_heads:
+            raise FovealError(f"{num_heads} heads do not divide dim {dim}; give head_dim")
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        head_dim = dim // num_heads if head_dim is None else head_dim
+        check_count("num_kv_heads", num_kv_heads, 1)
+        check_count("head_dim", head_dim, 1)
+        if num_heads % num_kv_heads:
+            raise FovealError(f"num_kv_heads must divide {num_heads} heads, not be {num_kv_heads}")
+        if rope is not None and (head_dim % 2 or not rope > 0):
+            raise FovealError(
+                f"RoPE needs an even head_dim and a positive base, not {head_dim} and {rope}"
+            )
+        self.dim, self.head_dim = dim, head_dim
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+        self.scale: float = head_dim**-0.5
+        self.q_proj: nn.Module = nn.Linear(dim, num_heads * head_dim, bias)
+        self.k_proj: nn.Module = nn.Linear(dim, num_kv_heads * head_dim, bias)
+        self.v_proj: nn.Module = nn.Linear(dim, num_kv_heads * head_dim, bias)
+        self.o_proj: nn.Module = nn.Linear(num_heads * head_dim, dim, bias)
+        self.q_norm: nn.Module = nn.Identity()
+        self.k_norm: nn.Module = nn.Identity()
+        self.rotary = None
+        if rope is not None:
+            self.rotary = Rotary(1 / rope ** (torch.arange(0, head_dim, 2).float() / head_dim))
+
+    def queries(self, x: Tensor) -> Tensor:
+        """[batch, tokens, dim] to [batch, heads, tokens, head_dim], before RoPE."""
+        normed: Tensor = self.q_norm(self.split(self.q_proj(x)))
+        return normed
+
+    def keys(self, x: Tensor) -> Tensor:
+        normed: Tensor = self.k_norm(self.split(self.k_proj(x)))
+        return normed
+
+    def values(self, x: Tensor) -> Tensor:
+        return self.split(self.v_proj(x))
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        return x if self.rotary is None else self.rotary(x, positions)
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+    def merge(self, y: Tensor) -> Tensor:
+        """[batch, heads, tokens, head_dim] to [batch, tokens, dim]."""
+        output: Tensor = self.o_proj(y.transpose(1, 2).flatten(2))
+        return output
+
+    def repeat(self, x: Tensor) -> Tensor:
+        """A tensor [batch, KV heads, ...] with a copy for each query head."""
+        return x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1)
