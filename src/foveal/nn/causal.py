@@ -28,6 +28,10 @@ class State:
         tensors = {name: tensor[list(rows)] for name, tensor in self.tensors.items()}
         return State(tuple(self.seen[row] for row in rows), tensors)
 
+    def check_rows(self, x: Tensor) -> None:
+        if len(self.seen) != len(x):
+            raise FovealError(f"x has {len(x)} rows, but the state has {len(self.seen)}")
+
 
 @dataclass(frozen=True)
 class Span:
@@ -139,8 +143,7 @@ class CausalLayer(nn.Module):
         """
         packing = Packing.of(x, mask)
         state = state or State((0,) * len(x), {})
-        if len(state.seen) != len(x):
-            raise FovealError(f"x has {len(x)} rows, but the state has {len(state.seen)}")
+        state.check_rows(x)
         span = Span(state.seen, packing.counts, x.shape[1], x.device)
         y, tensors = self.mix(packing.pack(x), state.tensors, span)
         return packing.unpack(y), State(span.ends, tensors)

@@ -97,3 +97,9 @@ class Heads(nn.Module):
     def repeat(self, x: Tensor) -> Tensor:
         """A tensor [batch, KV heads, ...] with a copy for each query head."""
         return x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1)
+
+    def causal_scores(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [batch, heads, tokens, tokens] from the start of a text, and the causal mask."""
+        positions = torch.arange(q.shape[2], device=q.device)[None]
+        q, k = self.rotate(q, positions), self.rotate(k, positions)
+        return q * self.scale @ self.repeat(k).mT, positions <= positions.T

@@ -1,0 +1,84 @@
+"""Keeps the states of `foveal.nn` layers in a transformers cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+
+from foveal.errors import FovealError
+from foveal.nn.causal import Packing, State, take
+
+
+class StateLayer(CacheLayerMixin):
+    is_sliding = False
+    supports_early_init = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.state: State | None = None
+        self.length = 0  # With the padding, as transformers counts.
+
+    def advance(self, state: State, tokens: int) -> None:
+        self.state, self.length, self.is_initialized = state, self.length + tokens, True
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        raise FovealError("this cache belongs to a converted model; give this model a new one")
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any) -> Any:
+        self.lazy_initialization(key_states, value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.state, self.length, self.is_initialized = None, 0, False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise FovealError("a converted layer's state cannot give tokens back")
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.state is not None:
+            self.batch_select_indices(torch.arange(len(self.state.seen)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.state is not None:
+            rows = torch.arange(len(self.state.seen))[torch.as_tensor(indices).cpu()]
+            self.state = self.state.select(rows.tolist())
+
+
+def load_rows(layer: DynamicLayer, padding: Tensor | None) -> State | None:
+    """The state of a layer that keeps every key, from transformers' own kind of cache layer.
+
+    That kind can be cropped, and stored a piece at a time. `padding` is bool [batch, all tokens].
+    """
+    length = layer.get_seq_length()
+    if layer.keys is None or layer.values is None or not length:
+        return None
+    rows = {"keys": layer.keys, "values": layer.values}
+    if padding is None:
+        return State((length,) * len(layer.keys), rows)
+    real = padding[:, :length]
+    last = real.to(torch.uint8).argsort(dim=1, stable=True)
+    counts = Packing.of(real[..., None], real).counts
+    return State(counts, {name: take(x, last) for name, x in rows.items()})
+
+
+def store_rows(layer: DynamicLayer, state: State, padding: Tensor | None) -> None:
+    k, v = state.tensors["keys"], state.tensors["values"]
+    if padding is not None:
+        columns = k.shape[2] - padding.sum(1, keepdim=True) + padding.cumsum(1) - 1
+        k, v = (take(x, columns.masked_fill(~padding, -1)) for x in (k, v))
+    if not layer.is_initialized:
+        layer.lazy_initialization(k, v)
+    layer.keys, layer.values = k, v
