@@ -1,8 +1,6 @@
 """`foveal check`"""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +8,7 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import print_table
-from foveal.cli.progress import ReadingProgress
+from foveal.cli.progress import passes
 from foveal.engine.documents import Document
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ def check(
         weights=weights,
         threshold=threshold,
         max_tokens=max_tokens,
-        progress=_progress,
+        progress=passes,
     )
     if as_json:
         counts = ("queries", "heavy_keys", "missed_keys", "mean_error")
@@ -54,12 +52,6 @@ def check(
         _print(f"{model}, {weights}, threshold {threshold:g}", report)
     if report.audit.missed_keys:
         raise typer.Exit(3)
-
-
-@contextmanager
-def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
-    with closing(ReadingProgress(total, f"Reading with {name}")) as progress:
-        yield progress.update
 
 
 def _print(setup: str, report: "Report") -> None:

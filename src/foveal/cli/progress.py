@@ -1,6 +1,8 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -58,6 +60,23 @@ class ReadingProgress(_Bar):
         self._show(done, _left(self._clock.remaining() or 0))
         if done >= self._total:
             self.close()  # The answer starts next, on the same terminal.
+
+
+@contextmanager
+def passes(name: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar for one of several models that read the same text."""
+    with closing(ReadingProgress(total, f"Reading with {name}")) as progress:
+        yield progress.update
+
+
+class TrainingProgress(_Bar):
+    def __init__(self, total: int) -> None:
+        super().__init__("Training", "steps", 0, total)
+
+    def update(self, done: int, stage: str, loss: float) -> None:
+        # No estimate of the time left: the second stage's steps are slower by an unknown factor.
+        elapsed = timedelta(seconds=round(time.perf_counter() - self._start))
+        self._show(done, f", on {stage}, loss {loss:.3g}, {elapsed} so far")
 
 
 class JobProgress(_Bar):

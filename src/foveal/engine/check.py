@@ -8,19 +8,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, PreTrainedModel
 
 from foveal.engine.checkpoint import Checkpoint
 from foveal.engine.documents import Document
-from foveal.engine.needles import ANSWER_TOKENS, is_found, plant
+from foveal.engine.needles import fitted, is_found, plant
 from foveal.engine.reading import chunks
-from foveal.errors import FovealError
 from foveal.hf.model import enable, observe, status
 from foveal.ops.audit import Audit
 from foveal.ops.native import lib
 
 POSITIONS = 1024  # Whose logits are compared; all of a long text's would not fit in memory.
-_LONGEST_TOKEN = 32  # In characters.
 
 # Given a pass's name and its tokens, gives a function to call with the tokens done.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -82,7 +80,10 @@ def check(
 ) -> Report:
     """Each set-up reads the whole text through its own path. One model is in memory at a time."""
     tokenizer = checkpoint.tokenizer()
-    ids, needles = plant(tokenizer, _fitted(document, tokenizer, checkpoint.window, max_tokens))
+    document, cut = fitted(document, tokenizer, checkpoint.window, max_tokens)
+    if cut:
+        warnings.warn(f"checking {cut}", stacklevel=1)
+    ids, needles = plant(tokenizer, document)
     for needle in needles:
         checkpoint.check_prompt(needle.prompt)
     positions = torch.linspace(0, len(ids) - 1, min(POSITIONS, len(ids))).round().long()
@@ -124,26 +125,6 @@ def check(
             Recall(n.depth, *pair) for n, *pair in zip(needles, dense_found, found, strict=True)
         ],
     )
-
-
-def _fitted(
-    document: Document, tokenizer: PreTrainedTokenizerBase, window: int | None, most: int | None
-) -> Document:
-    """The start of a text that is too long, with a warning."""
-    if window is not None:
-        frame = max(len(n.prompt) for n in plant(tokenizer, Document(document.name, "."))[1])
-        room = window - frame - 2 * ANSWER_TOKENS  # Twice, as planting can split tokens.
-        if room < 1:
-            raise FovealError(f"the model's window of {window} tokens is too short to check")
-        most = room if most is None else min(most, room)
-    # Tokenising megabytes takes gigabytes, and no token is nearly this long on average.
-    text = document.text if most is None else document.text[: _LONGEST_TOKEN * most + 100_000]
-    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-    if most is None or (len(ids) <= most and text == document.text):
-        return document
-    total = len(ids) if text == document.text else f"more than {len(ids)}"
-    warnings.warn(f"checking the first {most} of the text's {total} tokens", stacklevel=1)
-    return Document(document.name, str(tokenizer.decode(ids[:most])))
 
 
 def _why_unused(tokens: int, threshold: float, reasons: list[str | None]) -> str | None:

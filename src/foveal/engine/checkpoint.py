@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from foveal.errors import FovealError
+from foveal.hf.converted import CHECKPOINT
 from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
 from foveal.ops.attend import DEFAULT_THRESHOLD
@@ -195,4 +196,6 @@ def _check_location(name: str) -> None:
     if path.is_dir() and not (path / "config.json").exists():
         if any(path.glob("*.gguf")):
             raise _gguf_error(name)
+        if (path / CHECKPOINT).exists():
+            raise FovealError(f"{name} is unfinished; run the same `foveal convert` again")
         raise FovealError(f"{name} holds no config.json, so it is not a transformers model")

@@ -8,9 +8,11 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from foveal.engine.documents import Document
 from foveal.engine.prompt import build_prompt
 from foveal.engine.reading import common_prefix, continue_from
+from foveal.errors import FovealError
 from foveal.hf.rewind import restored
 
 ANSWER_TOKENS = 24
+_LONGEST_TOKEN = 32  # In characters.
 _PLACES = {0.1: "harbour", 0.3: "library", 0.5: "orchard", 0.7: "tower", 0.9: "bakery"}
 
 
@@ -46,6 +48,29 @@ def plant(tokenizer: PreTrainedTokenizerBase, document: Document) -> tuple[list[
     ]
     first = needles[0].prompt
     return first[: min(common_prefix(first, needle.prompt) for needle in needles)], needles
+
+
+def fitted(
+    document: Document,
+    tokenizer: PreTrainedTokenizerBase,
+    window: int | None,
+    most: int | None = None,
+) -> tuple[Document, str | None]:
+    """As much of a text as leaves room for needles, and which part that is if it is not all."""
+    if window is not None:
+        frame = max(len(n.prompt) for n in plant(tokenizer, Document(document.name, "."))[1])
+        room = window - frame - 2 * ANSWER_TOKENS  # Twice, as planting can split tokens.
+        if room < 1:
+            raise FovealError(f"the model's window of {window} tokens is too short to check")
+        most = room if most is None else min(most, room)
+    # Tokenising megabytes takes gigabytes, and no token is nearly this long on average.
+    text = document.text if most is None else document.text[: _LONGEST_TOKEN * most + 100_000]
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    if most is None or (len(ids) <= most and text == document.text):
+        return document, None
+    total = len(ids) if text == document.text else f"more than {len(ids)}"
+    part = f"the first {most} of the text's {total} tokens"
+    return Document(document.name, str(tokenizer.decode(ids[:most]))), part
 
 
 def is_found(

@@ -14,6 +14,7 @@ from foveal.hf.budget import check_budget
 from foveal.hf.cache import Cache
 from foveal.hf.continuing import continues_in_chunks, takes_positions
 from foveal.hf.layers import length_of
+from foveal.hf.mixers import only_filling
 from foveal.hf.rewind import Mark, crop_to, is_croppable
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops.native import lib
@@ -31,7 +32,7 @@ class Reader:
     def __init__(self, model: PreTrainedModel, store: PrefixStore | None = None) -> None:
         self.model, self._store = model, store
         self._decoder, self._long_from = decoder_of(model), long_from(model)
-        self._positioned = takes_positions(model)
+        self._positioned, self._filling = takes_positions(model), only_filling(self._decoder)
         state = enabled_state(self._decoder)
         if state.in_chunks is None:
             state.in_chunks = not any(state.reasons) or continues_in_chunks(model)
@@ -69,7 +70,7 @@ class Reader:
             if span := next(chunks(self.model, len(ids), CHUNK, len(self.ids), marks), None):
                 size = span.stop - span.start if self._in_chunks or not self.ids else 1
                 for start in range(span.start, span.stop, size):
-                    self._add(self._decoder, ids[start : start + size])
+                    self._add(self._decoder, ids[start : start + size], **self._filling)
             self._keep(marks)
             yield len(self.ids)
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from foveal.hf.mixers import only_filling
 from foveal.hf.state import decoder_of
 
 CHUNK = 512
@@ -56,9 +57,10 @@ def prefill(
 ) -> None:
     """Adds `ids` to the cache, and reports how many are done after each chunk."""
     decoder = decoder_of(model)
+    options = only_filling(decoder)
     with torch.inference_mode():
         for span in chunks(model, len(ids), chunk):
-            decoder(input_ids=torch.tensor([ids[span]]), cache=cache, use_cache=True)
+            decoder(input_ids=torch.tensor([ids[span]]), cache=cache, use_cache=True, **options)
             on_chunk(span.stop)
 
 

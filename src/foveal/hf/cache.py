@@ -13,6 +13,7 @@ from foveal.errors import FovealError
 from foveal.formats import CACHE
 from foveal.hf.identity import difference, identify, witness
 from foveal.hf.layers import adopt, length_of, paged_storages
+from foveal.hf.mixers import slots_of
 from foveal.hf.segments import check_storable, extend, extract, is_level, tail_checksums
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.hf.transcript import Transcript
@@ -55,6 +56,8 @@ class Cache(DynamicCache):
         self._witness: int | None = None  # Of the weights that read the tokens.
         if not why_no_kernels(decoder.device):
             adopt(self, decoder.config, state, self._cache_dtype)
+        for slot in slots_of(decoder):
+            slot.prepare(self)
 
     @property
     def token_ids(self) -> Tensor:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from foveal.hf.describe import FAMILIES, UnsupportedError, describe_layer, head_size
 from foveal.hf.layers import IndexLayer
 from foveal.hf.masks import is_implicit
+from foveal.hf.mixers import slots_of
 from foveal.hf.state import STATE_KEY, State
 from foveal.ops.backends.cpu import NativeStorage
 from foveal.ops.decoder import run_layers
@@ -210,6 +211,8 @@ def why_not_fused(decoder: PreTrainedModel, state: State | None) -> str | None:
     stack: Stack | None = vars(decoder).get(_STACK_KEY)
     if stack is not None:
         return stack.obstacle(decoder, state)
+    if slots_of(decoder):
+        return "converted layers are not native"
     if decoder.config.model_type in FAMILIES:
         return "the model was not opened by foveal.load"
     return f"{decoder.config.model_type} has no native layer"

@@ -4,24 +4,30 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from foveal.errors import FovealError
+from foveal.hf import converted
 from foveal.hf.experts import Offload, move_experts
 from foveal.hf.fused import fuse
+from foveal.hf.mixers import slots_of
 from foveal.hf.quantize import quantize_model
 from foveal.hf.state import decoder_of
 
 
 def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
     """float32 by default whatever the checkpoint holds: most CPUs emulate bfloat16, slowly."""
+    is_converted = converted.is_converted(AutoConfig.from_pretrained(name, trust_remote_code=False))
+    variant = converted.BACKBONE if is_converted else None
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        name, dtype=dtype, variant=variant, trust_remote_code=False, output_loading_info=True
     )
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+    if is_converted:
+        converted.restore(model, name)
     model.requires_grad_(False)
     return model
 
@@ -37,10 +43,15 @@ def load_fast(name: str, int8: bool, offload: Offload | None = None) -> PreTrain
     model = load_plain(name, "auto" if int8 else torch.float32)
     if offload:
         move_experts(model, offload, rounding=True)
+    return make_fast(model, int8)
+
+
+def make_fast(model: PreTrainedModel, int8: bool) -> PreTrainedModel:
     if int8:
         quantize_model(model)
         _widen_the_rest(model)
-    fuse(decoder_of(model))
+    if not slots_of(decoder_of(model)):
+        fuse(decoder_of(model))
     return model
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -142,6 +143,21 @@ def heads_of(model: PreTrainedModel) -> list[Heads]:
         heads.scale, heads.rotary = attention.scaling, Rotary(rope.inv_freq, rope.attention_scaling)
         found.append(heads)
     return found
+
+
+@torch.no_grad()
+def watch_attention(model: PreTrainedModel, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each attention's input and output, [batch, tokens, dim], as the model reads `ids`."""
+    calls = []
+
+    def note(module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        calls.append((args[0] if args else kwargs["hidden_states"], result[0]))
+
+    with ExitStack() as hooks:
+        for block in blocks_of(model):
+            hooks.enter_context(block.self_attn.register_forward_hook(note, with_kwargs=True))
+        decoder_of(model)(input_ids=ids, use_cache=False)
+    return calls
 
 
 def twin(model: PreTrainedModel) -> PreTrainedModel:

@@ -14,6 +14,7 @@ from foveal.hf.cache import Cache
 from foveal.hf.fused import why_not_fused
 from foveal.hf.layers import IndexLayer, adopt
 from foveal.hf.masks import build_mask
+from foveal.hf.mixers import slots_of
 from foveal.hf.quantize import weight_format
 from foveal.hf.report import LayerStatus, Status
 from foveal.hf.state import NAME, STATE_KEY, Observer, State, decoder_of, state_of
@@ -57,7 +58,7 @@ def enable(
     state.hook = decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
     if None in state.reasons:
         decoder.set_attn_implementation(NAME)
-    else:
+    elif not slots_of(decoder):  # A converted model has its own attention by choice.
         reasons = "; ".join(dict.fromkeys(filter(None, state.reasons)))
         warnings.warn(f"Foveal can serve no layer of this model: {reasons}", stacklevel=2)
     return model

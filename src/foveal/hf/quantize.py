@@ -22,7 +22,8 @@ _READ_THEIR_HEAD = ("mamba", "mamba2", "falcon_mamba", "xlstm")
 def quantize_model(model: Any) -> None:
     """Covers linear layers, the head, the token embedding and gated experts. Tied weights stay one.
 
-    Routers keep their floats: they are small, and rounding them would flip close choices.
+    Routers keep their floats: they are small, and rounding them would flip close choices. So do
+    the gates that a conversion adds.
     """
     targets = list(_targets(model))
     if all(p.ndim > 1 for p in model.parameters()):
@@ -57,7 +58,8 @@ def _targets(model: Any) -> Iterator[tuple[nn.Module, str, Any, Tensor]]:
     embedding, _ = ends = model.get_input_embeddings(), model.get_output_embeddings()
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")
-        routes = "gate" in path.split(".") or "router" in path
+        added = ".self_attn.layer." in path and ".heads." not in path
+        routes = "gate" in path.split(".") or "router" in path or added
         if name == "dt_proj" or (module in ends and model.config.model_type in _READ_THEIR_HEAD):
             continue
         table = module is embedding and type(module) is nn.Embedding and module.max_norm is None

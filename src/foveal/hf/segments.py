@@ -17,6 +17,8 @@ from transformers.cache_utils import (
 
 from foveal.errors import FovealError
 from foveal.hf.layers import IndexLayer, length_of
+from foveal.hf.states import StateLayer
+from foveal.nn.causal import State
 from foveal.ops.backends.cpu import CpuStorage, NativeStorage
 from foveal.ops.index import KVIndex
 from foveal.ops.memory import populate
@@ -27,6 +29,7 @@ from foveal.ops.tensorfile import TensorFile, checksum, verify_rows
 # By exact type: a subclass may hold more than we know to save.
 _STORABLE = (
     IndexLayer,
+    StateLayer,
     DummyLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -76,6 +79,9 @@ def _parts(layer: Any, start: int, stop: int) -> dict[str, Tensor]:
                 parts[f"conv.{i}"] = conv[..., -layer.conv_kernel_size[i] :]  # type: ignore[operator]
             if (recurrent := layer.recurrent_states[i]) is not None:
                 parts[f"recurrent.{i}"] = recurrent
+    if isinstance(layer, StateLayer) and layer.state is not None:
+        parts = {f"state.{name}": x.clone() for name, x in layer.state.tensors.items()}
+        parts["seen"] = torch.tensor(layer.state.seen)
     return parts
 
 
@@ -100,6 +106,10 @@ def extend(
             _extend_rows(layer, parts, dtype, stop)
         if isinstance(layer, LinearAttentionLayer) and stop > start:
             _set_states(layer, parts)
+        if isinstance(layer, StateLayer) and stop > start:
+            seen = tuple(parts.pop("seen").tolist())
+            held = {name.removeprefix("state."): x for name, x in parts.items()}
+            layer.advance(State(seen, held), stop - start)
     if names or length_of(cache) != stop or not is_level(cache):
         raise ValueError(f"the layers do not hold {stop} tokens")
 
@@ -129,7 +139,7 @@ def make_room(
 
 def is_level(cache: DynamicCache) -> bool:
     """False if a call was cut off partway through the layers."""
-    layers = [x for x in cache.layers if isinstance(x, (IndexLayer, DynamicLayer))]
+    layers = [x for x in cache.layers if isinstance(x, (IndexLayer, DynamicLayer, StateLayer))]
     return len({layer.get_seq_length() for layer in layers}) <= 1
 
 

@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicLayer
 
 from foveal.hf.layers import IndexLayer
 from foveal.hf.state import decoder_of, state_of
+from foveal.hf.states import StateLayer
 from foveal.ops.backends.cpu import CpuStorage
 from foveal.ops.memory import resident
 from foveal.ops.storage import blocks_for
@@ -35,10 +36,11 @@ def index_bytes_read(model: nn.Module) -> int:
 
 
 def exact_path_bytes(cache: Any) -> int:
-    """The keys and values of the layers that have no index."""
+    """The keys and values of the layers that have no index, and converted layers' states."""
     layers = (layer for layer in cache.layers if not isinstance(layer, IndexLayer))
     tensors = (getattr(layer, part, None) for layer in layers for part in ("keys", "values"))
-    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
+    states = sum(layer.nbytes for layer in cache.layers if isinstance(layer, StateLayer))
+    return states + sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
 
 
 def cache_bytes(cache: Any) -> int:

@@ -19,6 +19,10 @@ class StateLayer(CacheLayerMixin):
         self.state: State | None = None
         self.length = 0  # With the padding, as transformers counts.
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.state is None else self.state.nbytes
+
     def advance(self, state: State, tokens: int) -> None:
         self.state, self.length, self.is_initialized = state, self.length + tokens, True
 

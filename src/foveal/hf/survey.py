@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixi
 from foveal.hf.attention import Result, is_causal
 from foveal.hf.layers import holds_every_key
 from foveal.hf.masks import binds, build_mask
+from foveal.hf.mixers import slots_of
 from foveal.ops.backends import why_no_kernels
 from foveal.ops.native import lib
 from foveal.ops.storage import DTYPES
@@ -76,6 +77,8 @@ def _surveying(decoder: PreTrainedModel) -> Iterator[None]:
 def survey(decoder: PreTrainedModel) -> list[str | None]:
     """For each layer, None if the index can serve it, or else the reason."""
     count = getattr(decoder.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    if slots := slots_of(decoder):
+        return [f"converted to {type(slot.layer).__name__}" for slot in slots]
     if decoder.dtype not in DTYPES:
         return [f"the model computes in {decoder.dtype}"] * count
     if reason := why_no_kernels(decoder.device):

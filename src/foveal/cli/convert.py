@@ -1,0 +1,160 @@
+"""`foveal convert`"""
+
+import json
+import statistics
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from foveal.cli import options
+from foveal.cli.console import note, print_table, printable
+from foveal.cli.progress import TrainingProgress, passes
+from foveal.errors import FovealError
+
+if TYPE_CHECKING:
+    import torch
+
+    from foveal.engine.comparison import Comparison
+    from foveal.engine.conversion import Conversion
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    window: int
+    sinks: int
+    layer_rate: float
+    logit_rate: float
+
+
+_DEFAULTS = {
+    "linear": _Defaults(56, 8, 1e-2, 3e-3),
+    "hybrid": _Defaults(256, 4, 1e-2, 2e-3),
+    "orthros": _Defaults(128, 4, 1e-2, 3e-3),
+}
+
+
+def convert(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
+    ],
+    to: Annotated[Literal["linear", "hybrid", "orthros"], typer.Option(help="The new attention.")],
+    text: Annotated[
+        str, typer.Option(metavar="FILE", help="What to train on; its last tenth is held out.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The converted model's folder.")
+    ],
+    window: Annotated[
+        int | None,
+        typer.Option(min=1, help="Recent tokens attended exactly.  [default: 56, 256 or 128]"),
+    ] = None,
+    sinks: Annotated[
+        int | None, typer.Option(min=0, help="First tokens kept for good.  [default: 8, 4 or 4]")
+    ] = None,
+    softmax_every: Annotated[
+        int | None,
+        typer.Option(min=2, help="A hybrid keeps softmax in every Nth layer.  [default: 4]"),
+    ] = None,
+    layer_steps: Annotated[int, typer.Option(min=0, help="Steps on each layer's output.")] = 80,
+    logit_steps: Annotated[int, typer.Option(min=0, help="Steps on the logits.")] = 60,
+    length: Annotated[int, typer.Option(min=8, help="Tokens in a training passage.")] = 512,
+    batch_size: Annotated[int, typer.Option(min=1, help="Passages in a step.")] = 1,
+    rate: Annotated[
+        float, typer.Option(min=0, callback=options.finite, help="Multiplies the learning rates.")
+    ] = 1.0,
+    transfer: Annotated[
+        float,
+        typer.Option(min=0, callback=options.finite, help="Weight of the attention maps' loss."),
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
+    device: Annotated[str, typer.Option(help="Where to train, such as cuda.")] = "cpu",
+    report_tokens: Annotated[int, typer.Option(min=8, help="The report's context.")] = 2048,
+    weights: options.Weights = "int8",
+    encoding: options.Encoding = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Distil a model into cheaper attention, and report what that cost.
+
+    Run the same command again to resume.
+    """
+    if softmax_every is not None and to != "hybrid":
+        raise FovealError("--softmax-every is for --to hybrid")
+    content = "\n\n".join(part.text for part in options.documents([text], encoding))
+    options.start_torch(threads)
+    from foveal.convert.trainer import Schedule
+    from foveal.engine.checkpoint import Checkpoint
+    from foveal.engine.comparison import compare
+    from foveal.engine.conversion import Conversion
+    from foveal.hf.converted import Recipe
+
+    usual, place = _DEFAULTS[to], _device(device)
+    every = softmax_every or (4 if to == "hybrid" else 1)
+    recipe = Recipe(to, window or usual.window, usual.sinks if sinks is None else sinks, every)
+    rates = rate * usual.layer_rate, rate * usual.logit_rate
+    schedule = Schedule(layer_steps, logit_steps, *rates, length, batch_size, transfer, seed)
+    conversion = Conversion(Checkpoint(model), recipe, schedule, content, output)
+    try:
+        with closing(TrainingProgress(schedule.steps)) as progress:
+            for step in conversion.train(place):
+                progress.update(*step)
+        note(f"Saved in {output}. Now measuring it.")
+        report = compare(conversion, report_tokens, weights, passes)
+    except KeyboardInterrupt:
+        note("Stopped. Run the same command to go on from the last checkpoint.")
+        raise
+    if as_json:
+        run = {"model": model, "output": str(output), "weights": weights, **asdict(recipe)}
+        print(
+            json.dumps({**run, **asdict(schedule), "losses": conversion.losses, **asdict(report)})
+        )
+    else:
+        _print(conversion, weights, report)
+
+
+def _device(name: str) -> "torch.device":
+    import torch
+
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise FovealError(f"cannot train on {name!r}: {str(error).splitlines()[0]}") from error
+    return torch.device(name)
+
+
+def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None:
+    schedule, recipe, losses = conversion.schedule, conversion.recipe, conversion.losses
+    tokens = schedule.steps * schedule.batch_size * schedule.length
+    print(printable(f"{conversion.source.name} to {recipe.form}, trained on {tokens} tokens"))
+    stages = {
+        "Layers' relative error": losses[: schedule.layer_steps],
+        "KL from the original": losses[schedule.layer_steps :],
+    }
+    for name, own in stages.items():
+        if own:
+            tenth = max(len(own) // 10, 1)
+            first, last = statistics.fmean(own[:tenth]), statistics.fmean(own[-tenth:])
+            print(f"{name}: {first:.3g} at first, {last:.3g} at last")
+    models = (report.before, report.after, report.control)
+    print_table(
+        f"With {weights} weights, on held-out text: perplexity in {report.passages} passages of "
+        f"{report.passage_tokens} tokens, the rest at {report.context_tokens} tokens",
+        ["", "before", "after", f"window of {report.control_window} only"],
+        [
+            ["perplexity", *(f"{m.perplexity:.2f}" for m in models)],
+            ["needles found", *(f"{m.needles_found} of {report.needles}" for m in models)],
+            ["cache, MB", *(f"{m.cache_bytes / 1e6:.2f}" for m in models)],
+            ["prefill, tokens/s", *(f"{m.prefill_tokens_per_second:.0f}" for m in models)],
+            ["decoding, tokens/s", *(f"{m.decode_tokens_per_second:.1f}" for m in models)],
+        ],
+    )
+    before, after, control = (m.perplexity for m in models)
+    verdict = "beats" if after < control else "does not beat"
+    print(
+        f"Perplexity is {after / before:.2f} times the original's. It {verdict} the plain window."
+    )
+    if report.after.needles_found < report.before.needles_found:
+        print("The converted model misses facts that the original finds.")

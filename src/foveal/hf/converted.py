@@ -1,0 +1,93 @@
+"""The forms that a model can be converted to, and the folder that holds one."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import cached_file
+
+from foveal.errors import FovealError
+from foveal.formats import CONVERSION
+from foveal.hf.mixers import heads_of, install, layers_of
+from foveal.nn.attention import Attention
+from foveal.nn.causal import CausalLayer
+from foveal.nn.hybrid import GatedDeltaNet, hybrid_layers
+from foveal.nn.linearized import LinearizedAttention
+from foveal.nn.orthros import OrthrosAttention
+from foveal.ops import tensorfile
+
+FILE = "conversion.safetensors"
+CHECKPOINT = "training.safetensors"  # Until the training ends.
+# The original weights are saved as this variant, so that plain transformers refuses the folder
+# instead of opening it as the model it was before.
+BACKBONE = "backbone"
+_MARK = "foveal_conversion"  # In the configuration, where it also tells caches apart.
+
+Form = Literal["linear", "hybrid", "orthros", "window"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    form: Form
+    window: int
+    sinks: int
+    softmax_every: int = 1  # Of a hybrid's layers.
+
+    def apply(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Gives the model untrained layers of this form, around its own projections."""
+        heads, window, sinks = heads_of(model), self.window, self.sinks
+        layers: list[CausalLayer]
+        if self.form == "hybrid":
+            layers = hybrid_layers(heads, window=window, sinks=sinks, every=self.softmax_every)
+        else:
+            kind = {"linear": LinearizedAttention, "orthros": OrthrosAttention, "window": Attention}
+            layers = [kind[self.form](each, window=window, sinks=sinks) for each in heads]
+        install(model, [layer.to(model.device) for layer in layers])
+        setattr(model.config, _MARK, asdict(self))
+        return model
+
+
+def learned(model: PreTrainedModel) -> dict[str, Tensor]:
+    """What a conversion sets: the layers' new tensors, and a hybrid's mixers whole."""
+    return {
+        f"{number}.{name}": tensor
+        for number, layer in enumerate(layers_of(model))
+        for name, tensor in layer.state_dict(keep_vars=True).items()
+        if isinstance(layer, GatedDeltaNet) or not name.startswith("heads.")
+    }
+
+
+def assign(model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
+    """Sets what `learned` names, in the type of `tensors`."""
+    own = learned(model)
+    if {k: x.shape for k, x in own.items()} != {k: x.shape for k, x in tensors.items()}:
+        raise FovealError("the conversion's tensors do not fit the model")
+    for name, tensor in own.items():
+        tensor.data = tensors[name].to(tensor.device)
+
+
+def is_converted(config: Any) -> bool:
+    return hasattr(config, _MARK)
+
+
+def save(
+    folder: Path, original: PreTrainedModel, student: PreTrainedModel, notes: dict[str, Any]
+) -> None:
+    """`original` is the model before conversion, in its checkpoint's type."""
+    recipe = getattr(student.config, _MARK)
+    setattr(original.config, _MARK, recipe)
+    original.save_pretrained(folder, variant=BACKBONE)
+    fields = {"recipe": recipe, **notes}
+    tensorfile.write(folder / FILE, CONVERSION, fields, learned(student), durable=True)
+    (folder / FILE).chmod((folder / "config.json").stat().st_mode)  # As shareable as the rest.
+
+
+def restore(model: PreTrainedModel, name: str) -> None:
+    """Converts a backbone as the file in its folder or repository says."""
+    path = cached_file(name, FILE, _raise_exceptions_for_missing_entries=False)
+    if path is None:
+        raise FovealError(f"it has no {FILE}; run the same `foveal convert` again to finish it")
+    with tensorfile.read(Path(path), CONVERSION) as file:
+        assign(Recipe(**file.fields["recipe"]).apply(model), dict(file))
