@@ -18,7 +18,8 @@ def run(capfd, monkeypatch, tmp_path, set_threads):
         with warnings.catch_warnings():
             code = main()
         out, err = capfd.readouterr()
-        lines = [line for line in err.splitlines() if line and "Loading weights" not in line]
+        bars = ("Loading weights", "Writing model shards")  # Imported too early to be turned off.
+        lines = [line for line in err.splitlines() if line and not any(x in line for x in bars)]
         return SimpleNamespace(code=code, out=out, err=lines)
 
     return run

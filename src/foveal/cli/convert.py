@@ -37,9 +37,7 @@ _DEFAULTS = {
 
 
 def convert(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
-    ],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
     to: Annotated[Literal["linear", "hybrid", "orthros"], typer.Option(help="The new attention.")],
     text: Annotated[
         str, typer.Option(metavar="FILE", help="What to train on; its last tenth is held out.")
@@ -56,7 +54,7 @@ def convert(
     ] = None,
     softmax_every: Annotated[
         int | None,
-        typer.Option(min=2, help="A hybrid keeps softmax in every Nth layer.  [default: 4]"),
+        typer.Option(min=2, help="Softmax stays in every Nth layer of a hybrid.  [default: 4]"),
     ] = None,
     layer_steps: Annotated[int, typer.Option(min=0, help="Steps on each layer's output.")] = 80,
     logit_steps: Annotated[int, typer.Option(min=0, help="Steps on the logits.")] = 60,
@@ -108,9 +106,8 @@ def convert(
         raise
     if as_json:
         run = {"model": model, "output": str(output), "weights": weights, **asdict(recipe)}
-        print(
-            json.dumps({**run, **asdict(schedule), "losses": conversion.losses, **asdict(report)})
-        )
+        training = {**asdict(schedule), "losses": conversion.losses}
+        print(json.dumps({**run, **training, **asdict(report)}))
     else:
         _print(conversion, weights, report)
 
@@ -154,7 +151,7 @@ def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None
     before, after, control = (m.perplexity for m in models)
     verdict = "beats" if after < control else "does not beat"
     print(
-        f"Perplexity is {after / before:.2f} times the original's. It {verdict} the plain window."
+        f"Perplexity is {after / before:.2f} times the original's. It {verdict} the window's."
     )
     if report.after.needles_found < report.before.needles_found:
         print("The converted model misses facts that the original finds.")

@@ -56,7 +56,7 @@ def fitted(
     window: int | None,
     most: int | None = None,
 ) -> tuple[Document, str | None]:
-    """As much of a text as leaves room for needles, and which part that is if it is not all."""
+    """As much of a text as leaves room for needles, and which part that is unless all."""
     if window is not None:
         frame = max(len(n.prompt) for n in plant(tokenizer, Document(document.name, "."))[1])
         room = window - frame - 2 * ANSWER_TOKENS  # Twice, as planting can split tokens.

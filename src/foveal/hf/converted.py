@@ -41,6 +41,9 @@ class Recipe:
         layers: list[CausalLayer]
         if self.form == "hybrid":
             layers = hybrid_layers(heads, window=window, sinks=sinks, every=self.softmax_every)
+            for layer in layers:
+                if isinstance(layer, GatedDeltaNet):
+                    layer.heads.rotary = None  # Unused, and so reported as missing.
         else:
             kind = {"linear": LinearizedAttention, "orthros": OrthrosAttention, "window": Attention}
             layers = [kind[self.form](each, window=window, sinks=sinks) for each in heads]

@@ -1,6 +1,7 @@
 """Puts `foveal.nn` layers in place of a Llama-like model's attention."""
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,7 @@ from foveal.hf.masks import binds, build_mask, is_implicit
 from foveal.hf.state import decoder_of
 from foveal.hf.states import StateLayer, load_rows, store_rows
 from foveal.nn.causal import CausalLayer
+from foveal.nn.convolution import ShortConvolution
 from foveal.nn.heads import Heads, Rotary
 from foveal.nn.orthros import OrthrosAttention
 
@@ -72,8 +74,14 @@ class Slot(nn.Module):
         if type(held) is not kind:
             if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer) or held.get_seq_length():
                 raise FovealError("a converted model needs a dynamic cache that it filled itself")
-            held = layers[self.layer_idx] = kind()
+            held = DynamicLayer() if kind is DynamicLayer else StateLayer(self._reach())
+            layers[self.layer_idx] = held
         return held
+
+    def _reach(self) -> float:
+        window = getattr(self.layer, "window", 0)
+        tails = [m.size for m in self.layer.modules() if isinstance(m, ShortConvolution)]
+        return math.inf if window is None else window + max(tails, default=0)
 
     def _both_streams(self, x: Tensor, padding: Tensor | None, held: Any, outputs: int) -> Tensor:
         assert isinstance(self.layer, OrthrosAttention)
@@ -181,8 +189,6 @@ def install(model: PreTrainedModel, layers: Sequence[CausalLayer]) -> None:
         decoder_of(model).register_forward_pre_hook(_default_outputs, with_kwargs=True)
         blocks[0].register_forward_pre_hook(_add_output_stream, with_kwargs=True)
         blocks[-1].register_forward_hook(_keep_output_stream, with_kwargs=True)
-    else:
-        model._is_stateful = True  # So that `generate` refuses drafts, which it cannot take back.
 
 
 def only_filling(decoder: nn.Module) -> dict[str, int]:

@@ -70,7 +70,13 @@ class Footprint:
             for rows in (getattr(layer, name, None) for name in ("keys", "values")):
                 if isinstance(rows, Tensor) and rows.numel():
                     window = getattr(layer, "sliding_window", math.inf)
-                    self._plain.append((times * rows.nbytes / rows.shape[-2], window))
+                    self._plain.append((times * rows.nbytes / rows.shape[-2], window + spare))
+            if isinstance(layer, StateLayer) and layer.state is not None:
+                for part in layer.state.tensors.values():
+                    if part.shape[-2] == layer.length:  # It has a row for each token so far.
+                        self._plain.append((times * part.nbytes / layer.length, layer.reach))
+                    else:
+                        self._fixed += times * part.nbytes
             for name in ("conv_states", "recurrent_states"):
                 states = getattr(layer, name, {}).values()
                 self._fixed += times * sum(state.nbytes for state in states if state is not None)
@@ -78,5 +84,5 @@ class Footprint:
     def __call__(self, tokens: int) -> int:
         used, room = blocks_for(tokens), 2 * blocks_for(tokens + self._spare)
         mapped = sum(n * resident(size * used, size * room) for size, n in self._mapped.items())
-        plain = sum(size * min(tokens, window + self._spare) for size, window in self._plain)
+        plain = sum(size * min(tokens, most) for size, most in self._plain)
         return self._fixed + mapped + math.ceil(plain)

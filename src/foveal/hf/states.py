@@ -14,8 +14,9 @@ class StateLayer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self) -> None:
+    def __init__(self, reach: float) -> None:
         super().__init__()
+        self.reach = reach  # The most tokens that the state has rows for.
         self.state: State | None = None
         self.length = 0  # With the padding, as transformers counts.
 

@@ -1,0 +1,153 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import foveal
+from foveal.convert import trainer
+from foveal.engine import needles
+from foveal.engine.conversion import Corpus
+from foveal.errors import FovealError
+
+from helpers.models import SMOL, assert_same, divergence
+from helpers.text import prose
+
+pytestmark = pytest.mark.pretrained
+TEXT = prose(6000)
+SHORT = ["--layer-steps", 2, "--logit-steps", 2, "--length", 32, "--window", 8]
+
+
+@pytest.fixture
+def convert(run, folder, monkeypatch):
+    monkeypatch.setattr(needles, "ANSWER_TOKENS", 2)
+    Path("a.txt").write_text(TEXT)
+
+    def convert(to, *options, model=folder):
+        return run("convert", model, "--to", to, "--text", "a.txt", "-o", "out", *SHORT, *options)
+
+    return convert
+
+
+@pytest.mark.parametrize("to", ["linear", "hybrid", "orthros"])
+def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder, tokenizer, to):
+    report = json.loads(convert(to, "--json", "--weights", "float32", "--report-tokens", 64).out)
+    assert len(report["losses"]) == 4
+    ids = Corpus.of(tokenizer, TEXT, 32).test_passages(64)[: report["passages"]]
+    model = foveal.load("out", weights="float32")
+    for name, own in {
+        "before": AutoModelForCausalLM.from_pretrained(folder),
+        "after": model,
+    }.items():
+        expected = math.exp(own(ids, labels=ids).loss)
+        assert report[name]["perplexity"] == pytest.approx(expected, rel=1e-3)
+    if to != "orthros":
+        per_token = 2 * 2 * 2 * 16 * 4
+        assert 0 <= report["control"]["cache_bytes"] - report["after"]["cache_bytes"] < per_token
+    assert 0 < divergence(foveal.load("out")(ids).logits, model(ids).logits) < 0.02
+
+    Path("b.txt").write_text(prose(2500))
+    ask = ["ask", "b.txt", "-q", "Why?", "--model", "out", "--max-new-tokens", 4, "--json"]
+    cold, warm, plain = (json.loads(run(*ask, *more).out) for more in ([], [], ["--no-cache"]))
+    assert cold["answer"] == warm["answer"] == plain["answer"]
+    assert cold["cached_tokens"] == 0 < 500 < warm["cached_tokens"]
+
+
+def test_the_table_and_the_folder(convert):
+    result = convert("hybrid", "--softmax-every", 2)
+    assert result.err[0].startswith("warning: the student lacks components of the teacher")
+    for row in ("perplexity", "needles found", "cache, MB", "prefill", "decoding", "Perplexity is"):
+        assert row in result.out
+    assert {path.name for path in Path("out").glob("*.safetensors")} == {
+        "conversion.safetensors",
+        "model.backbone.safetensors",
+    }
+    with pytest.raises(OSError, match="no file named"):  # It would be the original, unawares.
+        AutoModelForCausalLM.from_pretrained("out")
+    assert "already converted" in convert("linear", "-o", "again", model="out").err[0]
+    file = Path("out/conversion.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"\x7f")
+    with pytest.raises(FovealError, match="fails its checksum"):
+        foveal.load("out")
+    file.unlink()
+    with pytest.raises(FovealError, match=r"no conversion\.safetensors"):
+        foveal.load("out")
+
+
+def test_an_interrupted_run_resumes_and_a_finished_one_only_reports(convert, folder, monkeypatch):
+    whole = json.loads(convert("linear", "--json", "-o", "whole").out)
+    match_logits, calls = trainer.match_logits, []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return match_logits(*arguments)
+
+    monkeypatch.setattr(trainer, "match_logits", interrupted)
+    stopped = convert("linear")
+    assert (stopped.code, "same command" in stopped.err[-1]) == (130, True)
+    with pytest.raises(FovealError, match="unfinished"):
+        foveal.load("out")
+    assert "sinks 8, not 3" in convert("linear", "--sinks", 3).err[-1]
+    other = AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, "other"))
+    other.model.norm.weight.data += 1
+    other.save_pretrained("other")
+    assert "another model" in convert("linear", model="other").err[-1]
+    for _ in range(2):
+        assert json.loads(convert("linear", "--json").out)["losses"] == whole["losses"]
+        assert len(calls) == 4
+    ids = torch.arange(40)[None]
+    assert torch.equal(foveal.load("out")(ids).logits, foveal.load("whole")(ids).logits)
+    Path("a.txt").write_text(TEXT + " More.")
+    assert "another text" in convert("linear").err[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--text", "missing.txt"], "missing.txt"),
+        (["--length", 1100], "give more text"),
+        (["--length", 1300], "window is 1200"),
+        (["--window", 30], "teach nothing"),
+        (["--softmax-every", 2], "is for --to hybrid"),
+        (["--device", "abacus"], "cannot train on 'abacus'"),
+        (["--device", "meta"], "cannot train on 'meta'"),
+        (["-o", "."], "holds other files"),
+        (["-o", "a.txt"], "cannot use the folder"),
+        (["-o", "a.txt/out"], "cannot make"),
+        (["--rate", "inf"], "finite"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_leaves_nothing(convert, options, message):
+    result = convert("linear", *options)
+    assert result.code
+    assert len(result.err) == 1
+    assert message in result.err[0]
+    assert [path.name for path in Path().iterdir()] == ["a.txt"]
+
+
+def test_passages_open_as_the_tokenizer_opens_a_text(tokenizer):
+    class WithOpening:
+        bos_token_id = 7
+
+        def encode(self, text, add_special_tokens=True, **options):
+            return [7] * add_special_tokens + [10 + i for i, _ in enumerate(text)]
+
+    corpus = Corpus.of(WithOpening(), "x" * 15, 5)
+    assert corpus.training.tolist() == [[7, 10, 11, 12, 13], [7, 14, 15, 16, 17]]
+    assert corpus.test_passages(99).tolist() == [[7, 20, 21, 22, 23]]
+    assert not len(Corpus.of(tokenizer, TEXT, 32).opening)
+
+
+def test_a_pretrained_model_keeps_its_logits_within_the_window(convert):
+    options = ["--layer-steps", 1, "--logit-steps", 1, "--window", 16, "--report-tokens", 48]
+    report = json.loads(convert("linear", "--json", *options, model=SMOL).out)
+    assert report["before"]["perplexity"] < report["after"]["perplexity"] < 200
+    ids = torch.arange(1000, 1024)[None]
+    original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    ours = foveal.load("out", weights="float32")
+    assert_same(ours(ids).logits / 10, original(ids).logits / 10)
