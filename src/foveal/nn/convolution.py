@@ -10,13 +10,19 @@ from foveal.ops.checks import check_count
 class ShortConvolution(nn.Module):
     """Mixes each channel, less its `centre`, over `size` tokens. It starts as the identity."""
 
+    centre: Tensor
+
     def __init__(self, num_heads: int, head_dim: int, size: int) -> None:
         super().__init__()
         check_count("conv_size", size, 1)
         self.size = size
-        self.centre = nn.Parameter(torch.zeros(num_heads, 1, head_dim))
+        self.register_buffer("centre", torch.zeros(num_heads, 1, head_dim))
         self.taps = nn.Parameter(torch.zeros(size, num_heads, 1, head_dim))  # The oldest first.
         nn.init.ones_(self.taps[-1])
+
+    def calibrate(self, x: Tensor) -> None:
+        """Pretrained keys share a large mean, which would leave unit keys nearly parallel."""
+        self.centre.copy_(x.mean((0, 2))[:, None])
 
     def forward(self, x: Tensor, length: int) -> Tensor:
         """The last `length` outputs for x [batch, heads, tokens, head_dim]."""

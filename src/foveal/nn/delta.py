@@ -148,18 +148,20 @@ def _check(
 
 
 class DeltaGates(nn.Module):
-    """log a = -A softplus(w·x + c) and β = σ(w'·x + c'), for each head."""
+    """log a = -softplus(w·x + c) and β = sigmoid(w'·x + c'), for each head.
 
-    def __init__(self, dim: int, num_heads: int) -> None:
+    They start constant, at log a = -`rates` [heads] and β = 1/2. The paper's further factor A on
+    log a is left out, since c has the same effect at small rates.
+    """
+
+    def __init__(self, dim: int, rates: Tensor) -> None:
         super().__init__()
-        self.project = nn.Linear(dim, 2 * num_heads)
-        self.log_rate = nn.Parameter(torch.zeros(num_heads))
-        rates = torch.logspace(-3, -1, num_heads)
+        self.project = nn.Linear(dim, 2 * len(rates))
         with torch.no_grad():
             self.project.weight.zero_()
-            self.project.bias.copy_(torch.cat([rates.expm1().log(), torch.zeros(num_heads)]))
+            self.project.bias.copy_(torch.cat([rates.expm1().log(), torch.zeros_like(rates)]))
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, tokens, dim] to [batch, heads, tokens, 2]: log a and β."""
         decay, write = self.project(x).mT.chunk(2, dim=1)
-        return torch.stack([-self.log_rate.exp()[:, None] * softplus(decay), write.sigmoid()], -1)
+        return torch.stack([-softplus(decay), write.sigmoid()], dim=-1)
