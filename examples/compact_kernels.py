@@ -71,7 +71,7 @@ def plot(results: dict[str, Tensor], file: Path) -> None:
         for name, result in results.items():
             axes.loglog(SIZES, result[..., column].mean(1), marker="o", label=name)
         axes.set(xlabel="Stored keys", ylabel=("Squared error", "Keys with any weight")[column])
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(file)
 
 

@@ -1,8 +1,9 @@
 """Attention as regression with a compact kernel, which gives most keys exactly no weight.
 
-After github.com/deep-spin/sparse_attention_as_kernel_regression. For unit queries and keys, entmax
-with alpha = 1 + 1/n is regression with the kernel max(1 - |q - k|² / h², 0)^n, whose bandwidth h
-adapts to each query. The entmax mappings come from the `entmax` package (Peters et al., 2019).
+After "Sparse Attention as Compact Kernel Regression" (arXiv 2601.22766). For unit queries and keys,
+entmax with alpha = 1 + 1/n is regression with the kernel max(1 - |q - k|² / h², 0)^n, whose
+bandwidth h adapts to each query. Those mappings come from the `entmax` package (Peters et al.,
+2019). The paper tries the kernels in Memory Mosaics; the transformer's layer here is our addition.
 """
 
 from collections.abc import Callable

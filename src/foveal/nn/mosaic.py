@@ -1,7 +1,7 @@
 """The contextual memory of Memory Mosaics, with the kernels of `foveal.nn.kernels`.
 
-After github.com/deep-spin/sparse_attention_as_kernel_regression. The parametrisation and initial
-values of the blend and the scales are ours, and so are the chunked sum and the cached step.
+As "Sparse Attention as Compact Kernel Regression" (arXiv 2601.22766) uses it. The form and initial
+values of the blend and the scales are reconstructed, and the chunked sum and cached step are ours.
 """
 
 import torch
@@ -30,7 +30,7 @@ def leaky_sum(x: Tensor, rates: Tensor) -> Tensor:
     chunks = decays[:, None] @ pad(x, (0, 0, 0, -length % CHUNK)).unflatten(2, (-1, CHUNK))
     before = pad(leaky_sum(chunks[:, :, :-1, -1], rates * CHUNK), (0, 0, 1, 0))
     faded = (-rates * (steps + 1)).exp()[..., None] * before[:, :, :, None]
-    return (chunks + faded).flatten(2, 3)[:, :, :length]
+    return torch.flatten(chunks + faded, 2, 3)[:, :, :length]
 
 
 class MemoryMosaic(CausalLayer):

@@ -1,5 +1,6 @@
-"""OASIS (github.com/robinzixuan/OASIS): attention that may abstain, over tokens and over depth.
+"""OASIS: attention that may abstain, over tokens and over depth.
 
+After "Attention Sinks and Outliers in Attention Residuals" (github.com/robinzixuan/OASIS).
 Softmax₁ gives unwanted weight to a null entry, so that no token need serve as a sink. A router
 then avoids the blocks whose attention abstained. We get the leftover mass from SDPA, where the
 authors build the weights, and our blocks have a plain GELU MLP, where theirs have Llama's.
@@ -165,7 +166,8 @@ class OasisStack(CausalLayer):
 
     def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:
         # Routing never crosses tokens, so only the attention has anything to remember.
-        history, leftovers, kept = [x], [torch.zeros_like(x[..., 0])], {}
+        kept: dict[str, Tensor] = {}
+        history, leftovers = [x], [torch.zeros_like(x[..., 0])]
         for number, block in enumerate(self.blocks):
             own = {name: past[f"{number}.{name}"] for name in ("keys", "values") if past}
             y, leftover, own = block(history, leftovers, own, span)
