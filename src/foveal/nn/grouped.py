@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-CPU_GATHER = 2**20  # Elements of keys gathered at once, so that they are used while in cache.
+CPU_GATHER = 2**18  # Elements of keys gathered at once, so that they are used while in cache.
 
 
 def attend_in_groups(

@@ -68,8 +68,10 @@ def mita_attention(
     query, key, value = (x.to(pooled.dtype) for x in (query, key, value))  # Under autocast.
     lowest, exact = torch.finfo(query.dtype).min, 0 if route_special else special_tokens
     bias = query.new_zeros(real.shape).masked_fill(~real, lowest)[:, None, None]
-    matches = (query[:, :, exact:] @ pooled.mT).masked_fill(sizes.mT == 0, -torch.inf)
-    scores = (pooled * scale @ key.mT).masked_fill(~real[:, None, None], lowest)
+    matches, scores = query[:, :, exact:] @ pooled.mT, pooled * scale @ key.mT
+    if mask is not None:
+        matches = matches.masked_fill(sizes.mT == 0, -torch.inf)
+        scores = scores.masked_fill(~mask[:, None, None], lowest)
     members = scores.topk(min(top_k, tokens), sorted=False).indices
     biases = bias.take_along_dim(members, dim=3)
 
@@ -77,9 +79,8 @@ def mita_attention(
     keys, values = key, value
     extra = tokens + torch.arange(pooled.shape[2], device=query.device)
     if shared == "landmarks":
-        keys = torch.cat(
-            [key, pooled if shared_scale is None else pooled * shared_scale / scale], 2
-        )
+        ratio = 1.0 if shared_scale is None else shared_scale / scale
+        keys = torch.cat([key, pooled * ratio], 2)
         values = torch.cat([value, scores.softmax(-1) @ value], 2)
         members = _joined(members, extra)
         biases = _joined(biases, bias.new_zeros(sizes.mT.shape).masked_fill(sizes.mT == 0, lowest))
