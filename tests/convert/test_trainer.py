@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from foveal.convert import trainer as module
 from foveal.convert.losses import match_layers, match_logits
 from foveal.convert.trainer import Schedule, Trainer
+from foveal.convert.transfer import map_loss
 from foveal.errors import FovealError
 from foveal.hf.converted import Recipe, learned
+from foveal.hf.mixers import heads_of, layers_of, watch_attention
 
 from helpers.layers import DEVICES
 from helpers.models import divergence, tiny, tokens
@@ -103,3 +105,24 @@ def test_divergence_is_an_error_and_is_not_saved(tmp_path):
 def test_attention_that_only_looks_like_llamas_is_refused(family, changes):
     with pytest.raises(FovealError, match="does more than Llama's"):
         start(RECIPES[0], teacher=tiny(family, **changes))
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:2], ids=lambda recipe: recipe.form)
+def test_transfer_brings_the_maps_closer_to_the_teachers(recipe, tmp_path):
+    distances = []
+    for weight in (0, 3):
+        trainer = start(recipe, 12, 0, transfer=weight)
+        list(trainer.run(tmp_path / "file", {}))
+        teacher, ids = trainer.teacher, trainer._passages
+        ours, seen = layers_of(trainer.student)[1].scores(watch_attention(teacher, ids)[1][0])
+        theirs = teacher(ids, output_attentions=True).attentions[1].log()
+        distances.append(map_loss(ours, theirs.clamp(min=-1e4), seen))
+    assert distances[1] < distances[0] - 0.02
+
+
+def test_the_teachers_scores_are_its_own_maps():
+    teacher, ids = tiny("granite"), tokens(24)
+    heads, (x, _) = heads_of(teacher)[1], watch_attention(teacher, ids)[1]
+    logits, seen = heads.causal_scores(heads.queries(x), heads.keys(x))
+    expected = teacher(ids, output_attentions=True).attentions[1]
+    assert_close(logits.masked_fill(~seen, -torch.inf).softmax(-1), expected)

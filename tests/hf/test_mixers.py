@@ -114,7 +114,7 @@ def test_drafts_are_verified_or_refused(model):
     if model.config.foveal_conversion["form"] == "orthros":
         assert torch.equal(generate(model, ids, prompt_lookup_num_tokens=3), generate(model, ids))
     else:
-        with pytest.raises(ValueError, match="crop|give tokens back"):
+        with pytest.raises(ValueError, match=r"crop|give tokens back"):
             generate(model, ids, prompt_lookup_num_tokens=3)
 
 

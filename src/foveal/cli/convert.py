@@ -30,8 +30,8 @@ class _Defaults:
 
 
 _DEFAULTS = {
-    "linear": _Defaults(56, 8, 1e-2, 3e-3),
-    "hybrid": _Defaults(256, 4, 1e-2, 2e-3),
+    "linear": _Defaults(56, 8, 3e-2, 1e-2),
+    "hybrid": _Defaults(256, 4, 3e-2, 3e-3),
     "orthros": _Defaults(128, 4, 1e-2, 3e-3),
 }
 
@@ -150,8 +150,6 @@ def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None
     )
     before, after, control = (m.perplexity for m in models)
     verdict = "beats" if after < control else "does not beat"
-    print(
-        f"Perplexity is {after / before:.2f} times the original's. It {verdict} the window's."
-    )
+    print(f"Perplexity is {after / before:.2f} times the original's. It {verdict} the window's.")
     if report.after.needles_found < report.before.needles_found:
         print("The converted model misses facts that the original finds.")

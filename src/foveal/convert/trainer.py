@@ -21,7 +21,6 @@ from foveal.ops import tensorfile
 
 CHECKPOINT_SECONDS = 60.0
 _WARM_UP = 0.05  # Of a stage.
-_PROJECTION_RATE = 0.1  # Pretrained weights move more slowly than new ones.
 
 Stage = Literal["layers", "logits"]
 
@@ -51,6 +50,11 @@ class Schedule:
         return "layers" if first else "logits", done, rate * shape
 
 
+def _rate_share(pretrained: Tensor) -> float:
+    """New parameters are of size one. Pretrained ones move in proportion to their own size."""
+    return float((1.5 * pretrained.detach().square().mean().sqrt()).clamp(1e-3, 1))
+
+
 class Trainer:
     """Steps depend only on their number, so a resumed run ends as an unbroken one does."""
 
@@ -67,7 +71,7 @@ class Trainer:
         if not self._parameters:
             raise FovealError("no layer would be converted; give a larger --softmax-every")
         groups = [
-            {"params": [p], "share": _PROJECTION_RATE if ".heads." in name else 1.0}
+            {"params": [p], "share": _rate_share(p) if ".heads." in name else 1.0}
             for name, p in self._parameters.items()
         ]
         self._optimiser = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)

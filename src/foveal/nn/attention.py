@@ -116,4 +116,5 @@ def banded(
     q = pad(q, (0, 0, 0, spare)).unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
     k, v = map(bands, (k, v), sinks or (None, None))
     y = sdpa(q, k, v, mask.flatten(0, 1)[:, None], scale=scale, enable_gqa=True)
-    return y.unflatten(0, (batch, blocks)).transpose(1, 2).flatten(2, 3)[:, :, :length]
+    y = y.unflatten(0, (batch, blocks)).transpose(1, 2)
+    return y.flatten(2, 3)[:, :, :length]

@@ -130,6 +130,14 @@ def check_tokens(x: Tensor, mask: Tensor | None = None) -> None:
         )
 
 
+def begin(x: Tensor, state: State | None, mask: Tensor | None) -> tuple[Packing, Tensors, Span]:
+    """Checks a call's arguments, and lays out its tokens."""
+    packing = Packing.of(x, mask)
+    state = state or State((0,) * len(x), {})
+    state.check_rows(x)
+    return packing, state.tensors, Span(state.seen, packing.counts, x.shape[1], x.device)
+
+
 class CausalLayer(nn.Module):
     """Mixes each token with earlier ones. A subclass writes `mix`."""
 
@@ -141,11 +149,8 @@ class CausalLayer(nn.Module):
         Any split of a text into calls gives the result of one call. `mask` is bool [batch, tokens],
         False at padding, which may lie anywhere, takes no position and gives zeros.
         """
-        packing = Packing.of(x, mask)
-        state = state or State((0,) * len(x), {})
-        state.check_rows(x)
-        span = Span(state.seen, packing.counts, x.shape[1], x.device)
-        y, tensors = self.mix(packing.pack(x), state.tensors, span)
+        packing, past, span = begin(x, state, mask)
+        y, tensors = self.mix(packing.pack(x), past, span)
         return packing.unpack(y), State(span.ends, tensors)
 
     def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:

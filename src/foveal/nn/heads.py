@@ -84,7 +84,8 @@ class Heads(nn.Module):
         return self.split(self.v_proj(x))
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x if self.rotary is None else self.rotary(x, positions)
+        turned: Tensor = x if self.rotary is None else self.rotary(x, positions)
+        return turned
 
     def split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)

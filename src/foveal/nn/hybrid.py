@@ -67,6 +67,14 @@ class GatedDeltaNet(CausalLayer):
         gate = silu(heads.split(self.output_gate(x))) * self.output_scale
         return heads.merge(self.norm(y) * gate), kept
 
+    def scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For attention transfer: logits, √d · cosine without the decay, and the causal mask."""
+        heads, length = self.heads, x.shape[1]
+        q = normalize(silu(self.q_conv(heads.queries(x), length)), dim=-1, eps=1e-6)
+        k = normalize(silu(self.k_conv(heads.keys(x), length)), dim=-1, eps=1e-6)
+        steps = torch.arange(length, device=x.device)
+        return q * heads.head_dim**0.5 @ heads.repeat(k).mT, steps <= steps[:, None]
+
 
 def hybrid_layers(
     heads: Iterable[Heads], *, window: int, sinks: int = 0, every: int = 4

@@ -112,6 +112,15 @@ class LinearizedAttention(CausalLayer):
         y = near + share[..., None] * evicts * (far - near)
         return heads.merge(y.to(v.dtype)), kept | sinks
 
+    def scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For attention transfer: the state's logits, √d · cosine, and the keys that it holds."""
+        heads, length = self.heads, x.shape[1]
+        q = normalize(self.q_conv(heads.queries(x), length), dim=-1, eps=1e-6)
+        k = normalize(self.k_conv(heads.keys(x), length), dim=-1, eps=1e-6)
+        steps = torch.arange(length, device=x.device)
+        held = (steps >= self.sinks) & (steps <= steps[:, None] - self.window)
+        return q * heads.head_dim**0.5 @ heads.repeat(k).mT, held
+
     def _exact(
         self, q: Tensor, k: Tensor, v: Tensor, past: Tensors, span: Span
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from foveal.errors import FovealError
 from foveal.nn.attention import Attention, visible
-from foveal.nn.causal import CausalLayer, Packing, Span, State, Tensors
+from foveal.nn.causal import CausalLayer, Span, State, Tensors, begin
 from foveal.nn.heads import Heads
 from foveal.nn.kernels import check_scores, widened
 from foveal.ops.checks import check_count
@@ -41,12 +41,8 @@ class Softmax1Attention(CausalLayer):
 
         That weight is averaged over the heads, and zero at padding.
         """
-        packing = Packing.of(x, mask)
-        state = state or State((0,) * len(x), {})
-        if len(state.seen) != len(x):
-            raise FovealError(f"x has {len(x)} rows, but the state has {len(state.seen)}")
-        span = Span(state.seen, packing.counts, x.shape[1], x.device)
-        y, leftover, kept = self._attend(packing.pack(x), state.tensors, span)
+        packing, past, span = begin(x, state, mask)
+        y, leftover, kept = self._attend(packing.pack(x), past, span)
         leftover = packing.unpack(leftover[..., None])[..., 0]
         return packing.unpack(y), leftover, State(span.ends, kept)
 
