@@ -30,8 +30,8 @@ class _Defaults:
 
 
 _DEFAULTS = {
-    "linear": _Defaults(56, 8, 3e-2, 1e-2),
-    "hybrid": _Defaults(256, 4, 3e-2, 3e-3),
+    "linear": _Defaults(56, 8, 3e-2, 6e-3),
+    "hybrid": _Defaults(256, 4, 3e-2, 6e-3),
     "orthros": _Defaults(128, 4, 1e-2, 3e-3),
 }
 
