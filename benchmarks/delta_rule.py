@@ -43,16 +43,16 @@ def compare(heads: int, kv_heads: int, tokens: int, rounds: int, backward: bool)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     print(machine())
-    for kv_heads in (3, 9):  # SmolLM2-135M's, and a state for every query head.
-        compare(9, kv_heads, args.tokens, args.rounds, backward=False)
-        compare(9, kv_heads, args.tokens // 4, args.rounds, backward=True)
+    for heads, kv_heads in ((9, 3), (9, 9), (3, 3)):  # The first is SmolLM2-135M's.
+        for backward in (False, True):
+            compare(heads, kv_heads, args.tokens, args.rounds, backward)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""The gated delta rule (Yang et al., 2024): a fixed-size memory that overwrites by key."""
+"""The gated delta rule (arXiv 2412.06464): a fixed-size memory that overwrites by key."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad, softplus, threshold
 
 from foveal.errors import FovealError
 from foveal.ops.checks import check_count
@@ -37,32 +38,32 @@ def gated_delta_rule(
     given, dtype = v.dtype, torch.promote_types(v.dtype, torch.float32)
     if state is None:
         state = v.new_zeros(batch, heads, width, v.shape[3])
-    # A KV head's queries become further rows of one product, so its state is not copied.
-    q = q.unflatten(1, (heads, -1)).transpose(2, 3)
+    scale, size = width**-0.5 if scale is None else scale, min(chunk_size, length)
+    # From here, a row is one KV head. Its queries share its products, so its state is not copied.
     q, k, v, log_decay, beta, state = (
-        x.to(dtype).flatten(0, 1) for x in (q, k, v, log_decay, beta, state)
+        x.to(dtype).flatten(0, 1)
+        for x in (q.unflatten(1, (heads, -1)), k, v, log_decay, beta, state)
     )
-    size = min(chunk_size, length)
     with torch.autocast(q.device.type, enabled=False):
         if size == 1:
-            y, state = _recurrent(q, k, v, log_decay, beta, state, erase)
+            y, state = _recurrent(q * scale, k, v, log_decay, beta, state, erase)
         else:
-            y, state = _chunked(q, k, v, log_decay, beta, state, erase, size)
-    y = y.transpose(1, 2) * (width**-0.5 if scale is None else scale)
+            y, state = _chunked(q, k, v, log_decay, beta, state, erase, scale, size)
     return y.reshape(batch, -1, length, y.shape[3]).to(given), state.unflatten(0, (batch, heads))
 
 
 def _recurrent(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, erase: bool
 ) -> tuple[Tensor, Tensor]:
-    outputs = []
-    rows = q, k[:, :, None], v[:, :, None], _exp(log_decay)[..., None, None], beta[..., None, None]
-    for query, key, value, decay, strength in zip(*(x.unbind(1) for x in rows), strict=True):
+    """q and the output are [rows, group, tokens, width]."""
+    outputs, decays = [], _exp(log_decay)[..., None, None]
+    tokens = _steps(q.transpose(1, 2), k[:, :, None], v[:, :, None], decays, beta[..., None, None])
+    for query, key, value, decay, strength in tokens:
         state = state * decay
-        news = torch.baddbmm(value, key, state, alpha=-1) if erase else value
-        state = torch.addcmul(state, key.mT, strength * news)
+        error = torch.baddbmm(value, key, state, alpha=-1) if erase else value
+        state = torch.addcmul(state, key.mT, strength * error)
         outputs.append(torch.bmm(query, state))
-    return torch.stack(outputs, dim=1), state
+    return torch.stack(outputs, dim=2), state
 
 
 def _chunked(
@@ -73,41 +74,35 @@ def _chunked(
     beta: Tensor,
     state: Tensor,
     erase: bool,
+    scale: float,
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    length = k.shape[1]
-    q, k, v, log_decay, beta = (_chunks(x, size) for x in (q, k, v, log_decay, beta))
+    """Does for all chunks at once whatever does not depend on the state."""
+    rows, group, length, _ = q.shape
+    q = _chunks(q.transpose(1, 2), size).transpose(2, 3).contiguous()
+    k, v, log_decay, beta = (_chunks(x, size) for x in (k, v, log_decay, beta))
     total = log_decay.clamp(min=_floor(k.dtype)).cumsum(2)
-    kept = _exp(total)[..., None]  # Of the incoming state, at each token.
+    kept = _exp(total)[..., None]  # The share of the incoming state that reaches each token.
     between = _exp(total[..., None] - total[..., None, :]).tril()
+    # `mixing` turns the incoming state's errors into what each token writes.
     if erase:
         # The decays factor out of the inverse. Inside the solve they would reach denormals.
         eye = torch.eye(size, dtype=k.dtype, device=k.device)
         system = (k @ k.mT) * beta[..., None]
         inverse = torch.linalg.solve_triangular(system, eye, upper=False, unitriangular=True)
-        mixing = inverse * between * beta[..., None, :]
+        mixing = between * inverse * beta[..., None, :]
     else:
         mixing = torch.diag_embed(beta)
-    scores = ((q.flatten(2, 3) @ k.mT).unflatten(2, (size, -1)) * between[..., None, :]).flatten(
-        2, 3
-    )
-    rows = (
-        (q * kept[..., None]).flatten(2, 3),
-        k * kept,
-        v,
-        mixing,
-        scores,
-        k * between[:, :, -1, :, None],
-        kept[:, :, -1:],
-    )
+    scores = (q.flatten(2, 3) @ k.mT).unflatten(2, (group, size)) * (scale * between[:, :, None])
+    reading = (q * (scale * kept[:, :, None])).flatten(2, 3), scores.flatten(2, 3)
+    writing = k * kept, v, mixing, (k * between[:, :, -1, :, None]).mT, kept[:, :, -1:]
     outputs = []
-    for query, key, value, mix, score, written, decay in zip(
-        *(x.unbind(1) for x in rows), strict=True
-    ):
-        news = torch.bmm(mix, torch.baddbmm(value, key, state, alpha=-1) if erase else value)
-        outputs.append(torch.bmm(query, state).baddbmm_(score, news))
-        state = (state * decay).baddbmm_(written.mT, news)
-    return torch.cat(outputs, dim=1).unflatten(1, (-1, q.shape[3]))[:, :length], state
+    for query, score, key, value, mix, address, decay in _steps(*reading, *writing):
+        written = torch.bmm(mix, torch.baddbmm(value, key, state, alpha=-1) if erase else value)
+        y = torch.bmm(query, state).baddbmm_(score, written)
+        outputs.append(y.view(rows, group, size, -1))
+        state = (state * decay).baddbmm_(address, written)
+    return torch.cat(outputs, dim=2)[:, :, :length], state
 
 
 def _chunks(x: Tensor, size: int) -> Tensor:
@@ -117,14 +112,20 @@ def _chunks(x: Tensor, size: int) -> Tensor:
     return x.unflatten(1, (-1, size))
 
 
+def _steps(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Slices along axis 1. Indexing would make the backward pass quadratic."""
+    return zip(*(x.unbind(1) for x in tensors), strict=True)
+
+
 def _floor(dtype: torch.dtype) -> float:
+    """The logarithm of a decay that is below rounding, but whose cube is far from denormal."""
     return math.log(torch.finfo(dtype).tiny) / 4
 
 
 def _exp(log_decay: Tensor) -> Tensor:
     """Decays, with the negligible ones at zero: their products are denormal, and slow on a CPU."""
     floor = _floor(log_decay.dtype)
-    return nn.functional.threshold(log_decay.clamp(floor, 0).exp(), 2 * math.exp(floor), 0)
+    return threshold(log_decay.clamp(floor, 0).exp(), 2 * math.exp(floor), 0)
 
 
 def _check(
