@@ -24,7 +24,7 @@ Recording = tuple[Heads, Tensor, Tensor]
 
 def record(depths: list[int], passages: int) -> list[Recording]:
     """Each layer's projections, inputs and outputs, on the second half of the reference text."""
-    ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(reference_text()).input_ids)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(reference_text(), verbose=False))
     starts = torch.linspace(len(ids) // 2, len(ids) - LENGTH, passages).long()
     model = AutoModel.from_pretrained(MODEL, dtype=torch.float32)
     config, recordings = model.config, []
