@@ -1,5 +1,7 @@
+import fcntl
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import foveal
 from foveal.convert import trainer
 from foveal.engine import needles
-from foveal.engine.conversion import Corpus
+from foveal.engine.corpus import Corpus
 from foveal.errors import FovealError
 
 from helpers.models import SMOL, assert_same, divergence
@@ -18,7 +20,18 @@ from helpers.text import prose
 
 pytestmark = pytest.mark.pretrained
 TEXT = prose(6000)
-SHORT = ["--layer-steps", 2, "--logit-steps", 2, "--length", 32, "--window", 8]
+SHORT = [
+    "--report-tokens",
+    64,
+    "--layer-steps",
+    2,
+    "--logit-steps",
+    2,
+    "--length",
+    32,
+    "--window",
+    8,
+]
 
 
 @pytest.fixture
@@ -34,7 +47,7 @@ def convert(run, folder, monkeypatch):
 
 @pytest.mark.parametrize("to", ["linear", "hybrid", "orthros"])
 def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder, tokenizer, to):
-    report = json.loads(convert(to, "--json", "--weights", "float32", "--report-tokens", 64).out)
+    report = json.loads(convert(to, "--json", "--weights", "float32").out)
     assert len(report["losses"]) == 4
     ids = Corpus.of(tokenizer, TEXT, 32).test_passages(64)[: report["passages"]]
     model = foveal.load("out", weights="float32")
@@ -56,7 +69,7 @@ def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder,
     assert cold["cached_tokens"] == 0 < 500 < warm["cached_tokens"]
 
 
-def test_the_table_and_the_folder(convert):
+def test_the_table_and_the_folder(convert, run):
     result = convert("hybrid", "--softmax-every", 2)
     assert result.err[0].startswith("warning: the student lacks components of the teacher")
     for row in ("perplexity", "needles found", "cache, MB", "prefill", "decoding", "Perplexity is"):
@@ -65,6 +78,8 @@ def test_the_table_and_the_folder(convert):
         "conversion.safetensors",
         "model.backbone.safetensors",
     }
+    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
+    assert "so is the baseline" in run("check", "a.txt", "--model", "out", "--max-tokens", 9).err[0]
     with pytest.raises(OSError, match="no file named"):  # It would be the original, unawares.
         AutoModelForCausalLM.from_pretrained("out")
     assert "already converted" in convert("linear", "-o", "again", model="out").err[0]
@@ -93,13 +108,22 @@ def test_an_interrupted_run_resumes_and_a_finished_one_only_reports(convert, fol
     with pytest.raises(FovealError, match="unfinished"):
         foveal.load("out")
     assert "sinks 8, not 3" in convert("linear", "--sinks", 3).err[-1]
-    other = AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, "other"))
-    other.model.norm.weight.data += 1
+    config = Path(shutil.copytree(folder, "other"), "config.json")
+    config.write_text(config.read_text().replace("10000.0", "50000.0"))
+    assert "another model" in convert("linear", model="other").err[-1]
+    other = AutoModelForCausalLM.from_pretrained(folder)
+    other.lm_head.weight.data *= 3
     other.save_pretrained("other")
     assert "another model" in convert("linear", model="other").err[-1]
+    held = os.open("out", os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_EX)
+    assert "another run is writing" in convert("linear").err[-1]
+    os.close(held)
+    Path("out/.foveal-killed").mkdir()
     for _ in range(2):
         assert json.loads(convert("linear", "--json").out)["losses"] == whole["losses"]
         assert len(calls) == 4
+    assert sorted(os.listdir("out")) == sorted(os.listdir("whole"))  # noqa: PTH208
     ids = torch.arange(40)[None]
     assert torch.equal(foveal.load("out")(ids).logits, foveal.load("whole")(ids).logits)
     Path("a.txt").write_text(TEXT + " More.")
@@ -116,9 +140,10 @@ def test_an_interrupted_run_resumes_and_a_finished_one_only_reports(convert, fol
         (["--softmax-every", 2], "is for --to hybrid"),
         (["--device", "abacus"], "cannot train on 'abacus'"),
         (["--device", "meta"], "cannot train on 'meta'"),
+        (["--text", "."], "lies in the text"),
         (["-o", "."], "holds other files"),
-        (["-o", "a.txt"], "cannot use the folder"),
-        (["-o", "a.txt/out"], "cannot make"),
+        (["-o", __file__], "cannot use the folder"),
+        (["-o", f"{__file__}/out"], "cannot make"),
         (["--rate", "inf"], "finite"),
     ],
 )
@@ -143,10 +168,14 @@ def test_passages_open_as_the_tokenizer_opens_a_text(tokenizer):
     assert not len(Corpus.of(tokenizer, TEXT, 32).opening)
 
 
-def test_a_pretrained_model_keeps_its_logits_within_the_window(convert):
+def test_a_pretrained_model_keeps_its_logits_within_the_window(convert, monkeypatch):
+    monkeypatch.setattr(needles, "ANSWER_TOKENS", 16)
+    monkeypatch.setattr(needles, "_PLACES", {0.1: "harbour", 0.5: "tower"})
     options = ["--layer-steps", 1, "--logit-steps", 1, "--window", 16, "--report-tokens", 48]
     report = json.loads(convert("linear", "--json", *options, model=SMOL).out)
     assert report["before"]["perplexity"] < report["after"]["perplexity"] < 200
+    assert report["before"]["needles_found"] > report["control"]["needles_found"] == 0
+    assert Path("out/model.backbone.safetensors").stat().st_size < 280e6  # Still bfloat16.
     ids = torch.arange(1000, 1024)[None]
     original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     ours = foveal.load("out", weights="float32")

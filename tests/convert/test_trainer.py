@@ -100,7 +100,12 @@ def test_divergence_is_an_error_and_is_not_saved(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("smollm3", {"no_rope_layers": [1, 0]}), ("olmo2", {}), ("cohere", {"head_dim": ...})],
+    [
+        ("smollm3", {"no_rope_layers": [1, 0]}),
+        ("ministral3", {"max_position_embeddings": 32768}),
+        ("olmo2", {}),
+        ("cohere", {"head_dim": ...}),
+    ],
 )
 def test_attention_that_only_looks_like_llamas_is_refused(family, changes):
     with pytest.raises(FovealError, match="does more than Llama's"):

@@ -118,6 +118,18 @@ def test_drafts_are_verified_or_refused(model):
             generate(model, ids, prompt_lookup_num_tokens=3)
 
 
+@pytest.mark.filterwarnings("ignore:Foveal emptied")
+def test_generate_goes_on_from_a_filled_cache(model):
+    ids, ways = tokens(9).repeat(1, 3), [{"num_beams": 3}]
+    if model.config.foveal_conversion["form"] == "orthros":
+        ways.append({"prompt_lookup_num_tokens": 3})
+    for options in ways:
+        cache = foveal.Cache(foveal.enable(model))
+        model(ids[:, :15], cache=cache)
+        expected = generate(model, ids, **options)
+        assert torch.equal(generate(model, ids, cache=cache, **options), expected)
+
+
 def test_copies_and_saved_caches_go_on_alike(model, tmp_path):
     ids, cache = tokens(30), foveal.Cache(foveal.enable(model))
     model(ids[:, :21], cache=cache)

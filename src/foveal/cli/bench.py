@@ -49,7 +49,9 @@ def bench(
 
     if plot:
         plotting.check_plot(plot)
-    ids = engine.sample_ids(Checkpoint(model), max(contexts))
+    checkpoint = Checkpoint(model)
+    checkpoint.warn_if_converted()
+    ids = engine.sample_ids(checkpoint, max(contexts))
     entrants = engine.own_entrants(model, weights, threshold)
     with closing(ReadingProgress(max(contexts))) as progress:
         chosen = {name: entrants[name] for name in names}

@@ -69,7 +69,9 @@ def convert(
     ] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
     device: Annotated[str, typer.Option(help="Where to train, such as cuda.")] = "cpu",
-    report_tokens: Annotated[int, typer.Option(min=8, help="The report's context.")] = 2048,
+    report_tokens: Annotated[
+        int, typer.Option(min=8, help="Tokens of held-out text in the report's contexts.")
+    ] = 2048,
     weights: options.Weights = "int8",
     encoding: options.Encoding = None,
     threads: options.Threads = None,
@@ -81,6 +83,8 @@ def convert(
     """
     if softmax_every is not None and to != "hybrid":
         raise FovealError("--softmax-every is for --to hybrid")
+    if text != "-" and output.resolve().is_relative_to(Path(text).resolve()):
+        raise FovealError(f"{output} lies in the text to train on; give a folder outside {text}")
     content = "\n\n".join(part.text for part in options.documents([text], encoding))
     options.start_torch(threads)
     from foveal.convert.trainer import Schedule
@@ -107,7 +111,7 @@ def convert(
     if as_json:
         run = {"model": model, "output": str(output), "weights": weights, **asdict(recipe)}
         training = {**asdict(schedule), "losses": conversion.losses}
-        print(json.dumps({**run, **training, **asdict(report)}))
+        print(json.dumps({**run, **training, **asdict(report), "verdicts": report.verdicts}))
     else:
         _print(conversion, weights, report)
 
@@ -148,8 +152,5 @@ def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None
             ["decoding, tokens/s", *(f"{m.decode_tokens_per_second:.1f}" for m in models)],
         ],
     )
-    before, after, control = (m.perplexity for m in models)
-    verdict = "beats" if after < control else "does not beat"
-    print(f"Perplexity is {after / before:.2f} times the original's. It {verdict} the window's.")
-    if report.after.needles_found < report.before.needles_found:
-        print("The converted model misses facts that the original finds.")
+    print("The original's index holds 16-bit rows and codes; the other caches hold float32.")
+    print(*report.verdicts, sep="\n")

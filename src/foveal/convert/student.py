@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from foveal.hf.converted import Recipe, learned
-from foveal.hf.mixers import blocks_of, layers_of, twin, unsupported, watch_attention
+from foveal.hf.mixers import heads_of, layers_of, twin, unsupported, watch_attention
+from foveal.nn.attention import Attention
+from foveal.nn.causal import State
 from foveal.nn.hybrid import GatedDeltaNet
 
 _PROBE = 32  # Tokens
@@ -29,13 +31,13 @@ def make_student(teacher: PreTrainedModel, recipe: Recipe, sample: Tensor) -> Pr
 
 @torch.no_grad()
 def _check_faithful(teacher: PreTrainedModel, ids: Tensor) -> None:
-    """Names do not show all that a family's attention does, such as caps or layers without RoPE."""
-    same = Recipe("window", _PROBE, 0).apply(twin(teacher))
-    calls = watch_attention(teacher, ids)
-    for number, (block, (x, expected)) in enumerate(zip(blocks_of(same), calls, strict=True)):
-        try:
-            error = (block.self_attn(x)[0] - expected).norm()
-        except RuntimeError:  # Such as a norm over all heads at once.
-            error = torch.inf
-        if not error <= 1e-3 * expected.norm():
-            raise unsupported(teacher, f"layer {number} does more than Llama's attention does")
+    """Names do not show all that attention does, such as layers without RoPE or scaling far on."""
+    heads = heads_of(teacher)
+    for start in (0, max(getattr(teacher.config, "max_position_embeddings", 0) - _PROBE, 0)):
+        for number, (x, expected) in enumerate(watch_attention(teacher, ids, start)):
+            try:
+                error = (Attention(heads[number])(x, State((start,), {}))[0] - expected).norm()
+            except RuntimeError:  # Such as a norm over all heads at once.
+                error = torch.inf
+            if not error <= 1e-3 * expected.norm():
+                raise unsupported(teacher, f"layer {number} does more than Llama's attention does")

@@ -69,7 +69,9 @@ class Trainer:
         warn_of_missing_components(teacher, self.student)
         self._parameters = {k: x for k, x in learned(self.student).items() if x.requires_grad}
         if not self._parameters:
-            raise FovealError("no layer would be converted; give a larger --softmax-every")
+            raise FovealError(
+                "a hybrid keeps softmax in its first layer, and this model has no other"
+            )
         groups = [
             {"params": [p], "share": _rate_share(p) if ".heads." in name else 1.0}
             for name, p in self._parameters.items()

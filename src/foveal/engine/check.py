@@ -79,6 +79,7 @@ def check(
     progress: Progress = _silent,
 ) -> Report:
     """Each set-up reads the whole text through its own path. One model is in memory at a time."""
+    checkpoint.warn_if_converted()
     tokenizer = checkpoint.tokenizer()
     document, cut = fitted(document, tokenizer, checkpoint.window, max_tokens)
     if cut:

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from transformers import (
 )
 
 from foveal.errors import FovealError
-from foveal.hf.converted import CHECKPOINT
+from foveal.hf.converted import CHECKPOINT, is_converted
 from foveal.hf.loading import load_fast, load_plain
 from foveal.hf.model import enable
 from foveal.ops.attend import DEFAULT_THRESHOLD
@@ -73,6 +74,15 @@ class Checkpoint:
     @property
     def vocabulary(self) -> int:
         return int(self.config.get_text_config(decoder=True).vocab_size)
+
+    def warn_if_converted(self) -> None:
+        """For commands that compare a model with its plain self."""
+        if is_converted(self.config):
+            warnings.warn(
+                f"{self.name} is converted, and so is the baseline here; "
+                f"only the report of `foveal convert` compares it with the original",
+                stacklevel=1,
+            )
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._explained("tokenizer"):

@@ -29,6 +29,7 @@ from foveal.ops.attend import DEFAULT_THRESHOLD
 
 PASSAGES = 4
 _DECODE_STEPS = 12
+_TIE = 0.005  # About what int8 rounding alone moves perplexity by.
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,30 @@ class Comparison:
     passage_tokens: int
     context_tokens: int  # For the other figures.
     needles: int
+    reach: int  # The converted model's window and sinks.
     control_window: int
     before: Figures
     after: Figures
     control: Figures  # The original weights, untrained, behind a window and the same sinks.
+
+    @property
+    def verdicts(self) -> list[str]:
+        """What the figures say, and what they could not test."""
+        after, control = self.after.perplexity, self.control.perplexity
+        rank = "beats" if after < control else "loses to"
+        rank = "ties with" if math.isclose(after, control, rel_tol=_TIE) else rank
+        ratio = after / self.before.perplexity
+        lines = [f"Perplexity is {ratio:.2f} times the original's, and {rank} the plain window's."]
+        if self.passage_tokens <= 2 * self.reach:
+            lines.append(
+                f"That says little: the window and sinks cover {self.reach} of a passage's "
+                f"{self.passage_tokens} tokens. Give more text, or more --report-tokens."
+            )
+        if not self.before.needles_found:
+            lines.append("Recall was not tested: the original finds none of the facts either.")
+        elif self.after.needles_found < self.before.needles_found:
+            lines.append("The converted model misses facts that the original finds.")
+        return lines
 
 
 def compare(conversion: Conversion, tokens: int, weights: str, progress: Progress) -> Comparison:
@@ -83,6 +104,7 @@ def compare(conversion: Conversion, tokens: int, weights: str, progress: Progres
         *passages.shape,
         context_tokens=len(context),
         needles=len(needles),
+        reach=recipe.window + recipe.sinks,
         control_window=window,
         before=before,
         after=after,

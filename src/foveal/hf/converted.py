@@ -1,9 +1,11 @@
 """The forms that a model can be converted to, and the folder that holds one."""
 
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
@@ -78,19 +80,37 @@ def is_converted(config: Any) -> bool:
 def save(
     folder: Path, original: PreTrainedModel, student: PreTrainedModel, notes: dict[str, Any]
 ) -> None:
-    """`original` is the model before conversion, in its checkpoint's type."""
+    """`original` is the float32 model before conversion. Neither model is of use afterwards."""
     recipe = getattr(student.config, _MARK)
     setattr(original.config, _MARK, recipe)
-    original.save_pretrained(folder, variant=BACKBONE)
+    original.to(_narrowest(original)).save_pretrained(folder, variant=BACKBONE)  # type: ignore[arg-type]
     fields = {"recipe": recipe, **notes}
     tensorfile.write(folder / FILE, CONVERSION, fields, learned(student), durable=True)
-    (folder / FILE).chmod((folder / "config.json").stat().st_mode)  # As shareable as the rest.
+    for path in folder.glob("*.safetensors"):  # They start as their owner's alone.
+        shutil.copymode(folder / "config.json", path)
 
 
-def restore(model: PreTrainedModel, name: str) -> None:
-    """Converts a backbone as the file in its folder or repository says."""
+def _narrowest(model: PreTrainedModel) -> torch.dtype:
+    """The type that holds every weight exactly."""
+    weights = [x for x in model.state_dict().values() if x.is_floating_point()]
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(x.to(dtype).float(), x) for x in weights):
+            return dtype
+    return torch.float32
+
+
+def locate(name: str) -> Path:
+    """The conversion's file, in a folder or a repository."""
     path = cached_file(name, FILE, _raise_exceptions_for_missing_entries=False)
     if path is None:
-        raise FovealError(f"it has no {FILE}; run the same `foveal convert` again to finish it")
-    with tensorfile.read(Path(path), CONVERSION) as file:
+        raise FovealError(
+            f"it has no {FILE}; finish it with the same `foveal convert`, or, if save_pretrained "
+            f"wrote it, use the folder that `foveal convert` wrote"
+        )
+    return Path(path)
+
+
+def restore(model: PreTrainedModel, path: Path) -> None:
+    """Converts a backbone as that file says."""
+    with tensorfile.read(path, CONVERSION) as file:
         assign(Recipe(**file.fields["recipe"]).apply(model), dict(file))

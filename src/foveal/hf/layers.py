@@ -16,6 +16,7 @@ from transformers.cache_utils import (
 from foveal.errors import FovealError
 from foveal.hf.masks import binds
 from foveal.hf.state import LAYER_KEY, STATE_KEY, State
+from foveal.hf.states import StateLayer
 from foveal.ops.backends.paged import PagedStorage, Traffic
 from foveal.ops.budget import Budget
 from foveal.ops.index import KVIndex
@@ -120,6 +121,14 @@ def adopt(cache: DynamicCache, config: Any, state: State, cache_dtype: torch.dty
             if layer.keys is not None and layer.values is not None and layer.get_seq_length():
                 indexed.update(layer.keys, layer.values)
             layers[number] = indexed
+
+
+def rows_of(layer: Any) -> int:
+    """A cache layer's batch size; 0 if it is empty or does not tell."""
+    if isinstance(layer, (IndexLayer, StateLayer)):
+        return layer.rows
+    filled = type(layer) is DynamicLayer and layer.keys is not None and layer.get_seq_length()
+    return len(layer.keys) if filled else 0
 
 
 def length_of(cache: DynamicCache) -> int:

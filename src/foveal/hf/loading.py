@@ -18,16 +18,17 @@ from foveal.hf.state import decoder_of
 
 def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
     """float32 by default whatever the checkpoint holds: most CPUs emulate bfloat16, slowly."""
-    is_converted = converted.is_converted(AutoConfig.from_pretrained(name, trust_remote_code=False))
-    variant = converted.BACKBONE if is_converted else None
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    conversion = converted.locate(name) if converted.is_converted(config) else None
+    variant = converted.BACKBONE if conversion else None
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, variant=variant, trust_remote_code=False, output_loading_info=True
     )
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    if is_converted:
-        converted.restore(model, name)
+    if conversion:
+        converted.restore(model, conversion)
     model.requires_grad_(False)
     return model
 

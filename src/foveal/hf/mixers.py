@@ -128,6 +128,8 @@ def heads_of(model: PreTrainedModel) -> list[Heads]:
     attentions = [block.self_attn for block in blocks_of(model)]
     if binds(getattr(config, "sliding_window", None), config):
         raise unsupported(model, "it has a sliding window")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise unsupported(model, "it caps its attention's scores")
     if rope is None or not hasattr(rope, "inv_freq"):
         raise unsupported(model, "it has no single rotary embedding")
     if rope.rope_type in ("dynamic", "longrope"):
@@ -154,8 +156,13 @@ def heads_of(model: PreTrainedModel) -> list[Heads]:
 
 
 @torch.no_grad()
-def watch_attention(model: PreTrainedModel, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each attention's input and output, [batch, tokens, dim], as the model reads `ids`."""
+def watch_attention(
+    model: PreTrainedModel, ids: Tensor, start: int = 0
+) -> list[tuple[Tensor, Tensor]]:
+    """Each attention's input and output, [batch, tokens, dim], as the model reads `ids`.
+
+    `start` is the first token's position.
+    """
     calls = []
 
     def note(module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -164,7 +171,8 @@ def watch_attention(model: PreTrainedModel, ids: Tensor) -> list[tuple[Tensor, T
     with ExitStack() as hooks:
         for block in blocks_of(model):
             hooks.enter_context(block.self_attn.register_forward_hook(note, with_kwargs=True))
-        decoder_of(model)(input_ids=ids, use_cache=False)
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
+        decoder_of(model)(input_ids=ids, position_ids=positions, use_cache=False)
     return calls
 
 

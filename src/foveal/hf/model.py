@@ -12,7 +12,7 @@ from foveal.hf.attention import attention_forward
 from foveal.hf.budget import budget_for
 from foveal.hf.cache import Cache
 from foveal.hf.fused import why_not_fused
-from foveal.hf.layers import IndexLayer, adopt
+from foveal.hf.layers import adopt, rows_of
 from foveal.hf.masks import build_mask
 from foveal.hf.mixers import slots_of
 from foveal.hf.quantize import weight_format
@@ -130,6 +130,8 @@ def _before_forward(
             adopt(cache, decoder.config, state, state.cache_dtype)
             if new is not None:
                 _fit_to_call(cache, new, kwargs)
+    elif isinstance(cache, DynamicCache) and new is not None and slots_of(decoder):
+        _fit_to_call(cache, new, kwargs)
     if isinstance(cache, Cache) and new is not None:
         cache._record(decoder, new, 0.0 if served and lapsed else state.threshold)
     return args, kwargs
@@ -145,7 +147,7 @@ def _fit_to_call(cache: DynamicCache, new: Tensor, kwargs: dict[str, Any]) -> No
         # Assisted generation feeds the whole prompt again.
         warnings.warn("Foveal emptied a cache, since this call starts over", stacklevel=1)
         cache.reset()
-    rows = next((layer.rows for layer in cache.layers if isinstance(layer, IndexLayer)), 0)
+    rows = next(filter(None, map(rows_of, cache.layers)), 0)
     if 0 < rows < len(new) and len(new) % rows == 0:  # Inputs are repeated for beams and samples.
         order: Any = torch.arange(rows, device=new.device).repeat_interleave(len(new) // rows)
         cache.reorder_cache(order)

@@ -24,6 +24,10 @@ class StateLayer(CacheLayerMixin):
     def nbytes(self) -> int:
         return 0 if self.state is None else self.state.nbytes
 
+    @property
+    def rows(self) -> int:
+        return 0 if self.state is None else len(self.state.seen)
+
     def advance(self, state: State, tokens: int) -> None:
         self.state, self.length, self.is_initialized = state, self.length + tokens, True
 
@@ -53,12 +57,11 @@ class StateLayer(CacheLayerMixin):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.state is not None:
-            self.batch_select_indices(torch.arange(len(self.state.seen)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(self.rows).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.state is not None:
-            rows = torch.arange(len(self.state.seen))[torch.as_tensor(indices).cpu()]
+            rows = torch.arange(self.rows)[torch.as_tensor(indices).cpu()]
             self.state = self.state.select(rows.tolist())
 
 
