@@ -109,7 +109,7 @@ def _chunks(x: Tensor, size: int) -> Tensor:
     """[rows, tokens, ...] to [rows, chunks, size, ...]. Zeros neither write nor decay."""
     if spare := -x.shape[1] % size:
         x = pad(x, (0, 0) * (x.ndim - 2) + (0, spare))
-    return x.unflatten(1, (-1, size))
+    return x.view(len(x), -1, size, *x.shape[2:])
 
 
 def _steps(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
