@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from toy import Block, over_seeds, train
 
 from foveal.nn.attention import Attention
+from foveal.nn.frames import FrameAttention
 from foveal.nn.heads import Heads
 from foveal.nn.kernels import KernelAttention
 from foveal.nn.mosaic import MemoryMosaic
@@ -91,6 +92,17 @@ class Masked(nn.Module):
         return self.heads.merge(sdpa(q, k, self.heads.values(x), self.visible))
 
 
+class Framed(nn.Module):
+    """ARL², on the stream cut into its frames."""
+
+    def __init__(self, heads: Heads) -> None:
+        super().__init__()
+        self.layer = FrameAttention(heads)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x.unflatten(1, (FRAMES, STATIONS)))[0].flatten(1, 2)
+
+
 @dataclass(frozen=True)
 class Variant:
     layer: Callable[[Heads], nn.Module] | None  # None for OASIS, which is a whole trunk.
@@ -158,6 +170,7 @@ GROUPS = {
     "frames": {
         "softmax, frames so far": Variant(partial(Masked, sees="frames so far")),
         "softmax, own frame": Variant(partial(Masked, sees="own frame")),
+        "ARL2": Variant(Framed),
     },
 }
 
