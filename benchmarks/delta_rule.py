@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from foveal.engine.bench import machine
-from foveal.nn.delta import gated_delta_rule
+from foveal.nn import gated_delta_rule
 
 
 def train_step(rule: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> None:

@@ -18,9 +18,9 @@ from torch.nn.functional import interpolate
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AutoModel
 
-from foveal.convert.mita import enable_mita
+from foveal.convert import enable_mita
 from foveal.hf import patches
-from foveal.nn.mita import mita_attention
+from foveal.nn import mita_attention
 
 PHOTOS = ("astronaut", "coffee", "hubble_deep_field")  # The defaults were chosen on "chelsea".
 OURS = {"landmarks": (5, 5), "top_k": 512, "shared": "remainder"}

@@ -8,8 +8,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from toy import over_seeds, train
 
-from foveal.nn.frames import FrameAttention
-from foveal.nn.heads import Heads
+from foveal.nn import FrameAttention, Heads
 
 FRAMES, TOKENS, COLOURS, DIM = 6, 8, 4, 32
 SHOWN = 2  # The first frames show the object, and so does the last.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from toy import over_seeds, train
 from transformers import Dinov2Config, Dinov2ForImageClassification
 
-from foveal.convert.transfer import AttentionTransfer
+from foveal.convert import AttentionTransfer
 
 MODES = ("no transfer", "copy", "distil")
 BATCH = 32

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 from toy import over_seeds
 
-from foveal.nn.kernels import Kernel, kernel_weights
+from foveal.nn import kernel_weights
+from foveal.nn.kernels import Kernel
 
 DIM, QUERIES, SIZES = 32, 512, (64, 256, 1024, 4096)
 TOP = 8

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div, mse_loss
 from toy import Characters, language_model, next_token_loss, over_seeds, train
 
-from foveal.nn.attention import Attention
-from foveal.nn.heads import Heads
-from foveal.nn.hybrid import GatedDeltaNet, hybrid_layers
+from foveal.nn import Attention, GatedDeltaNet, Heads, hybrid_layers
 
 DIM, DEPTH, WINDOW, LENGTH, BATCH = 48, 4, 32, 64, 6
 RATE = 1e-2

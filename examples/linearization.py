@@ -12,9 +12,7 @@ from toy import over_seeds, train
 from transformers import AutoModel, AutoTokenizer
 
 from foveal.engine.sample import reference_text
-from foveal.nn.attention import Attention
-from foveal.nn.heads import Heads
-from foveal.nn.linearized import LinearizedAttention
+from foveal.nn import Attention, Heads, LinearizedAttention
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 512

@@ -14,7 +14,7 @@ from torch import nn
 from toy import over_seeds, train
 from transformers import ViTConfig, ViTForImageClassification
 
-from foveal.convert.mita import enable_mita
+from foveal.convert import enable_mita
 
 PAPER = {"shared": "landmarks", "route_special": True}
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from toy import Characters, next_token_loss, over_seeds, train
 
-from foveal.nn.heads import Heads
-from foveal.nn.oasis import OasisStack, softmax1
+from foveal.nn import Heads, OasisStack, softmax1
 
 DIM, HEADS, BLOCKS, BATCH, LENGTH = 64, 4, 4, 8, 64
 VARIANTS = {"ordinary": {"null": False}, "softmax1": {"coupled": False}, "oasis": {}}

@@ -17,14 +17,17 @@ from torch.nn.functional import normalize
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from toy import Block, over_seeds, train
 
-from foveal.nn.attention import Attention
-from foveal.nn.frames import FrameAttention
-from foveal.nn.heads import Heads
-from foveal.nn.kernels import KernelAttention
-from foveal.nn.mosaic import MemoryMosaic
-from foveal.nn.oasis import OasisStack, Softmax1Attention
-from foveal.nn.sphere import SphereEmbedding
-from foveal.nn.virtual_heads import VirtualHeadAttention
+from foveal.nn import (
+    Attention,
+    FrameAttention,
+    Heads,
+    KernelAttention,
+    MemoryMosaic,
+    OasisStack,
+    Softmax1Attention,
+    SphereEmbedding,
+    VirtualHeadAttention,
+)
 
 FRAMES, STATIONS, MISSING = 6, 8, 1 / 3
 SHARPNESS, NOISE = 3.0, 0.1  # Readings 40° apart have a correlation of a half.

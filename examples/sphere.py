@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from toy import Block, over_seeds, train
 
-from foveal.nn.heads import Heads, Rotary
-from foveal.nn.sphere import SphereAttention, sphere_points
+from foveal.nn import Heads, SphereAttention, sphere_points
+from foveal.nn.heads import Rotary
 
 ROWS, COLUMNS, DIM, HEADS, BATCH = 8, 16, 48, 2, 8
 ROW, COLUMN = torch.cartesian_prod(torch.arange(ROWS), torch.arange(COLUMNS)).T

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from toy import Characters, over_seeds, train
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
-from foveal.convert.virtual_heads import add_virtual_heads, fold_virtual_heads
+from foveal.convert import add_virtual_heads, fold_virtual_heads
 
 LENGTH, BATCH, LAYERS, HEAD_DIM = 64, 8, 2, 16
 # Query heads, KV heads, and whether the heads are virtual.

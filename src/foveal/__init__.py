@@ -41,8 +41,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("foveal")
-    if name == "memory":
-        return import_module("foveal.memory")
+    if name in ("convert", "memory", "nn"):
+        return import_module(f"foveal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'foveal' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

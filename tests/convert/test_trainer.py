@@ -108,7 +108,7 @@ def test_divergence_is_an_error_and_is_not_saved(tmp_path):
     ],
 )
 def test_attention_that_only_looks_like_llamas_is_refused(family, changes):
-    with pytest.raises(FovealError, match="does more than Llama's"):
+    with pytest.raises(FovealError, match=r"not plain softmax|norms are not"):
         start(RECIPES[0], teacher=tiny(family, **changes))
 
 

@@ -1,1 +1,15 @@
-"""Putting other attention in pretrained models. docs/convert.md describes it."""
+"""Other attention in transformers models. docs/methods.md lists the methods."""
+
+from foveal.convert.mita import disable_mita, enable_mita
+from foveal.convert.transfer import AttentionTransfer, map_loss, warn_of_missing_components
+from foveal.convert.virtual_heads import add_virtual_heads, fold_virtual_heads
+
+__all__ = [
+    "AttentionTransfer",
+    "add_virtual_heads",
+    "disable_mita",
+    "enable_mita",
+    "fold_virtual_heads",
+    "map_loss",
+    "warn_of_missing_components",
+]

@@ -3,7 +3,8 @@
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
-from foveal.hf.folding import check_plain_attention, stock_copy
+from foveal.hf.folding import stock_copy
+from foveal.hf.likeness import check_plain_attention
 from foveal.hf.mixers import heads_of, install, layers_of
 from foveal.nn.virtual_heads import VirtualHeadAttention
 

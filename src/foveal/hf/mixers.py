@@ -19,6 +19,7 @@ from foveal.hf.states import StateLayer, load_rows, store_rows
 from foveal.nn.causal import CausalLayer
 from foveal.nn.convolution import ShortConvolution
 from foveal.nn.heads import Heads, Rotary
+from foveal.nn.hybrid import GatedDeltaNet
 from foveal.nn.orthros import OrthrosAttention
 
 _NAME = "foveal_mixers"
@@ -79,7 +80,8 @@ class Slot(nn.Module):
         return held
 
     def _reach(self) -> float:
-        window = getattr(self.layer, "window", 0)
+        unbounded = not isinstance(self.layer, GatedDeltaNet)
+        window = getattr(self.layer, "window", None if unbounded else 0)
         tails = [m.size for m in self.layer.modules() if isinstance(m, ShortConvolution)]
         return math.inf if window is None else window + max(tails, default=0)
 
@@ -128,8 +130,6 @@ def heads_of(model: PreTrainedModel) -> list[Heads]:
     attentions = [block.self_attn for block in blocks_of(model)]
     if binds(getattr(config, "sliding_window", None), config):
         raise unsupported(model, "it has a sliding window")
-    if getattr(config, "attn_logit_softcapping", None):
-        raise unsupported(model, "it caps its attention's scores")
     if rope is None or not hasattr(rope, "inv_freq"):
         raise unsupported(model, "it has no single rotary embedding")
     if rope.rope_type in ("dynamic", "longrope"):
@@ -156,13 +156,8 @@ def heads_of(model: PreTrainedModel) -> list[Heads]:
 
 
 @torch.no_grad()
-def watch_attention(
-    model: PreTrainedModel, ids: Tensor, start: int = 0
-) -> list[tuple[Tensor, Tensor]]:
-    """Each attention's input and output, [batch, tokens, dim], as the model reads `ids`.
-
-    `start` is the first token's position.
-    """
+def watch_attention(model: PreTrainedModel, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each attention's input and output, [batch, tokens, dim], as the model reads `ids`."""
     calls = []
 
     def note(module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -171,8 +166,7 @@ def watch_attention(
     with ExitStack() as hooks:
         for block in blocks_of(model):
             hooks.enter_context(block.self_attn.register_forward_hook(note, with_kwargs=True))
-        positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
-        decoder_of(model)(input_ids=ids, position_ids=positions, use_cache=False)
+        decoder_of(model)(input_ids=ids, use_cache=False)
     return calls
 
 
