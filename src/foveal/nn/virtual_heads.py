@@ -24,8 +24,6 @@ class VirtualHeadAttention(CausalLayer):
     left out, since it would not fold.
     """
 
-    window = None  # As in `Attention`: the state keeps every token.
-
     def __init__(self, heads: Heads, *, rank: int | None = None) -> None:
         super().__init__()
         groups, width = heads.num_kv_heads, heads.head_dim
