@@ -1,0 +1,1 @@
+"""Inference-time methods. docs/methods.md lists them."""
