@@ -204,3 +204,12 @@ def test_a_memory_budget(run, folder):
         result = run(*command, "--memory", size)
         assert (result.code, result.out, len(result.err)) == (1, "", 1)
         assert cause in result.err[0]
+
+
+def test_drafts_are_counted_and_change_no_answer(run, folder):
+    Path("a.txt").write_text(prose(500))
+    ask = ["ask", "a.txt", "-q", "Why?", "--model", folder, "--max-new-tokens", 20, "--json"]
+    plain, drafted = run(*ask), run(*ask, "--draft", "lookup")
+    assert json.loads(drafted.out)["answer"] == json.loads(plain.out)["answer"]
+    assert "drafted ones accepted" in drafted.err[-1]
+    assert "drafted" not in plain.err[-1]

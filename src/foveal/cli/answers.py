@@ -23,6 +23,7 @@ class Setup:
     threads: int | None
     as_json: bool
     memory: str | None = None
+    draft: str | None = None
 
     def open(
         self,
@@ -46,6 +47,7 @@ class Setup:
             cache=cache,
             on_progress=progress.update,
             memory=memory,
+            draft=self.draft,
         )
 
     @property
@@ -69,6 +71,8 @@ class Setup:
             "prefill_tokens_per_second": prefill,
             "decode_tokens_per_second": decode,
             "exact_fraction": answer.exact_fraction,
+            "drafted_tokens": answer.drafted_tokens,
+            "accepted_tokens": answer.accepted_tokens,
             "kernel": lib.kernel(),
             "model": self.model,
             "threshold": self.threshold,
@@ -80,6 +84,8 @@ class Setup:
         if cached:
             reading = f" ({cached} cached) in {answer.prefill_seconds:.2f} s"
         speed = "" if decode is None else f" at {decode:.1f}/s"
+        if self.draft:
+            speed += f", {answer.accepted_tokens} of {answer.drafted_tokens} drafted ones accepted"
         ends = {"stop": "", "length": " (stopped at the limit)", "interrupted": " (interrupted)"}
         cores = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         note(

@@ -26,13 +26,14 @@ def ask(
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
+    draft: options.Draft = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about documents."""
     if not question.strip():
         raise FovealError("the question is empty")
-    setup = Setup(model, weights, threshold, threads, as_json, memory)
+    setup = Setup(model, weights, threshold, threads, as_json, memory, draft)
     with closing(SessionProgress()) as progress:
         session = setup.open(files, encoding, system, not no_cache, progress)
         answer = session.ask(

@@ -43,6 +43,7 @@ def chat(
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
+    draft: options.Draft = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -51,7 +52,7 @@ def chat(
 
     if "-" in (files or ()):
         raise FovealError("chat reads its questions from standard input; give documents as files")
-    setup, failed = Setup(model, weights, threshold, threads, as_json, memory), False
+    setup, failed = Setup(model, weights, threshold, threads, as_json, memory, draft), False
     with closing(SessionProgress()) as progress:
         session = setup.open(files or (), encoding, system, not no_cache, progress)
         session._check_budget(len(session._opening) + _QUESTION_TOKENS + max_new_tokens)

@@ -56,6 +56,10 @@ Memory = Annotated[
         help="The most memory for the cache, such as 600MB; exact rows then stay in a file.",
     ),
 ]
+Draft = Annotated[
+    Literal["lookup"] | None,
+    typer.Option(help="lookup drafts from the documents, so that answers which quote come faster."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -1,5 +1,6 @@
 """A model with a cache that follows a changing text, and reads only what is new in it."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -89,6 +90,25 @@ class Reader:
         last = {"logits_to_keep": 1} if len(ids) > 1 else {}
         logits: Tensor = self._add(self.model, ids, **last).logits[:, -1].float()
         return logits
+
+    @property
+    def draft_room(self) -> int:
+        """The most drafted tokens that `verify` takes now."""
+        if not self.croppable:
+            return 0
+        short = self._long_from is not None and not self._long
+        return max((self._long_from or 0) - len(self.ids) - 2, 0) if short else sys.maxsize
+
+    def verify(self, token: int, draft: Sequence[int]) -> Tensor:
+        """`step`, with a draft in the same pass. Returns logits [1 + len(draft), vocabulary]."""
+        if not draft:
+            return self.step(token)
+        logits: Tensor = self._add(self.model, [token, *draft]).logits[0].float()
+        return logits
+
+    def take_back(self, count: int) -> None:
+        """Forgets the last tokens of a draft."""
+        self._rewind(len(self.ids) - count)
 
     @torch.inference_mode()
     def _add(self, model: PreTrainedModel, ids: Sequence[int], **options: Any) -> Any:

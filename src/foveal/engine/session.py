@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -15,7 +16,7 @@ from foveal.engine.prompt import build_prompt
 from foveal.engine.reader import Reader
 from foveal.engine.reading import common_prefix
 from foveal.engine.runtime import Runtime
-from foveal.engine.writing import Detokenizer, stop_tokens, write
+from foveal.engine.writing import Detokenizer, Drafting, stop_tokens, write
 from foveal.errors import FovealError
 from foveal.hf.budget import check_budget
 from foveal.hf.state import decoder_of, enabled_state
@@ -35,6 +36,8 @@ class Answer:
     prefill_seconds: float  # Until the first new token.
     decode_seconds: float  # For the new tokens after the first.
     exact_fraction: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # Of the drafted ones; each saved a pass.
 
 
 class Session:
@@ -42,8 +45,8 @@ class Session:
 
     The weights load at the first question. What the model reads is kept in the prefix store;
     `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
-    that are read and their total. `memory` bounds the cache, as in `enable`. Use a session from one
-    thread at a time.
+    that are read and their total. `memory` bounds the cache, as in `enable`. With `draft="lookup"`,
+    answers that quote come faster. Use a session from one thread at a time.
     """
 
     def __init__(
@@ -57,7 +60,11 @@ class Session:
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,
         memory: int | str | None = None,
+        draft: str | None = None,
     ) -> None:
+        if draft not in (None, "lookup"):
+            raise FovealError(f"the only kind of draft is 'lookup', not {draft!r}")
+        self._draft = draft
         if isinstance(documents, (str, os.PathLike, Document)):
             documents = [documents]
         read = read_documents(documents)
@@ -133,7 +140,10 @@ class Session:
 
     @cached_property
     def _reader(self) -> Reader:
-        return self._runtime.new_reader()
+        reader = self._runtime.new_reader()
+        if self._draft and not reader.croppable:
+            warnings.warn("no drafts: this model's cache cannot take tokens back", stacklevel=1)
+        return reader
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -209,8 +219,9 @@ class Session:
         times: list[float] = []
         pieces: list[str] = []
         reason: Literal["stop", "length", "interrupted"] = "interrupted"
+        counts = Drafting()
         try:
-            for token in write(reader, prompt, most, temperature):
+            for token in write(reader, prompt, most, temperature, counts if self._draft else None):
                 times.append(time.perf_counter())
                 text = "" if token in stops else detokenizer.add(token)
                 if token in stops or len(times) == most:
@@ -232,5 +243,7 @@ class Session:
                     prefill_seconds=times[0] - start,
                     decode_seconds=times[-1] - times[0],
                     exact_fraction=(tally.exact - before.exact) / visible if visible else 1.0,
+                    drafted_tokens=counts.drafted,
+                    accepted_tokens=counts.accepted,
                 )
                 self._turns = (*history, answer)

@@ -1,0 +1,74 @@
+"""Writing with `--draft lookup` against without, for answers that quote a document and that do not.
+
+The targets are 1.5x for the first kind, and no less than 0.95x for the second.
+"""
+
+import argparse
+from functools import partial
+
+from common import SMOL, race
+
+import foveal
+from foveal.engine.bench import machine
+from foveal.engine.prompt import build_prompt
+from foveal.engine.reader import Reader
+from foveal.engine.runtime import Runtime
+from foveal.engine.sample import reference_text
+from foveal.engine.writing import Drafting, write
+from foveal.ops.attend import DEFAULT_THRESHOLD
+
+QUESTIONS = {
+    "quotes": "Copy the first three paragraphs of the document, word for word.",
+    "explains": "What does the assert statement do?",
+    "invents": "Ignore the document. Write a short story about a lighthouse keeper and a storm.",
+}
+
+
+def draft_costs(reader: Reader, ids: list[int]) -> None:
+    def verify(count: int) -> None:
+        reader.verify(ids[-1], ids[100 : 100 + count])
+        reader.take_back(count + 1)
+
+    list(reader.read(ids))
+    times = race({str(count): partial(verify, count) for count in (0, 1, 2, 3, 7, 15)}, 7)
+    ratios = ", ".join(f"{n}: {seconds / times['0']:.2f}" for n, seconds in times.items())
+    print(f"A step takes {1e3 * times['0']:.1f} ms. Its multiple, by drafted tokens: {ratios}")
+
+
+def compare(runtime: Runtime, reader: Reader, prompt: list[int], most: int, rounds: int) -> str:
+    answers, counts = {}, {}
+
+    def answer(name: str) -> None:
+        list(reader.read(prompt[:-1]))
+        counts[name] = Drafting() if name == "lookup" else None
+        answers[name] = list(write(reader, prompt, most, 0, counts[name]))
+
+    times = race({name: partial(answer, name) for name in ("plain", "lookup")}, rounds)
+    new, drafts = answers["plain"], counts["lookup"]
+    return (
+        f"{len(new) / times['plain']:.1f} to {len(new) / times['lookup']:.1f} tokens/s, "
+        f"{times['plain'] / times['lookup']:.2f}x; {len(new)} tokens, {drafts.accepted} of "
+        f"{drafts.drafted} drafted ones accepted; same answer: {new == answers['lookup']}\n"
+        f"    {runtime.tokenizer.decode(new)[:160]!r}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--characters", type=int, default=16000, help="of the document")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    runtime = Runtime(args.model, "int8", DEFAULT_THRESHOLD, cache=False)
+    reader = runtime.new_reader()
+    document = foveal.Document("reference.txt", reference_text()[: args.characters])
+    prompts = {k: build_prompt(runtime.tokenizer, [document], q) for k, q in QUESTIONS.items()}
+    print(f"{args.model}, {len(prompts['quotes'])} tokens; {machine()}")
+    draft_costs(reader, prompts["quotes"])
+    for kind, prompt in prompts.items():
+        print(f"{kind}: {compare(runtime, reader, prompt, args.new_tokens, args.rounds)}")
+
+
+if __name__ == "__main__":
+    main()

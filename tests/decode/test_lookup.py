@@ -1,0 +1,47 @@
+import random
+
+import pytest
+
+from foveal.decode.lookup import LONGEST, Lookup
+
+
+def following(text, answer):
+    """What comes after the latest longest match of the answer's end, by brute force."""
+    whole = text + answer
+    for length in range(len(answer), 0, -1):
+        for end in range(len(whole) - 1, length - 1, -1):
+            if whole[end - length : end] == answer[-length:]:
+                return whole[end:]
+    return []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_draft_continues_the_longest_match(seed):
+    rng = random.Random(seed)
+    text, answer = rng.choices(range(4), k=rng.randrange(1, 200)), []
+    lookup = Lookup(text, cost=0)
+    for token in rng.choices(range(5), k=40):
+        assert lookup.propose(7) == following(text, answer)[:7]
+        lookup.add(token)
+        answer.append(token)
+
+
+def test_drafts_grow_with_the_match_and_shrink_with_their_cost():
+    def lengths(cost):
+        lookup = Lookup(range(200), cost)
+        return [lookup.add(token) or len(lookup.propose(99)) for token in range(100)]
+
+    cheap, dear = lengths(0.2), lengths(0.6)
+    assert cheap[0] < cheap[8] < cheap[32]
+    assert (dear[0], cheap[-1]) == (0, LONGEST)
+    assert all(a >= b for a, b in zip(cheap, dear, strict=True))
+    assert cheap != dear
+
+
+def test_matches_that_keep_failing_stop_being_drafted():
+    lookup, drafted = Lookup(range(1000), cost=0.3), []
+    for start in range(0, 400, 10):
+        for token in range(start, start + 2):  # Each pair matches, and never goes on.
+            lookup.add(token)
+        drafted.append(len(lookup.propose(9)))
+    assert drafted[0] > 0 == sum(drafted[10:])
