@@ -9,12 +9,15 @@ from functools import partial
 from common import SMOL, race
 
 import foveal
+from foveal.decode import Drafter
+from foveal.decode.generation import proposer_for
+from foveal.decode.speculative import Counts
 from foveal.engine.bench import machine
 from foveal.engine.prompt import build_prompt
 from foveal.engine.reader import Reader
 from foveal.engine.runtime import Runtime
 from foveal.engine.sample import reference_text
-from foveal.engine.writing import Drafting, write
+from foveal.engine.writing import write
 from foveal.ops.attend import DEFAULT_THRESHOLD
 
 QUESTIONS = {
@@ -26,7 +29,7 @@ QUESTIONS = {
 
 def draft_costs(reader: Reader, ids: list[int]) -> None:
     def verify(count: int) -> None:
-        reader.verify(ids[-1], ids[100 : 100 + count])
+        reader.extend(ids[100 : 101 + count])
         reader.take_back(count + 1)
 
     list(reader.read(ids))
@@ -35,20 +38,22 @@ def draft_costs(reader: Reader, ids: list[int]) -> None:
     print(f"A step takes {1e3 * times['0']:.1f} ms. Its multiple, by drafted tokens: {ratios}")
 
 
-def compare(runtime: Runtime, reader: Reader, prompt: list[int], most: int, rounds: int) -> str:
-    answers, counts = {}, {}
+def compare(runtime: Runtime, reader: Reader, prompt: list[int], args: argparse.Namespace) -> str:
+    answers, counts, most = {}, {}, args.new_tokens
+    draft = "lookup" if args.draft == "lookup" else Drafter.load(args.draft)
 
     def answer(name: str) -> None:
         list(reader.read(prompt[:-1]))
-        counts[name] = Drafting() if name == "lookup" else None
-        answers[name] = list(write(reader, prompt, most, 0, counts[name]))
+        counts[name] = Counts()
+        proposer = None if name == "plain" else proposer_for(draft, reader.model, prompt)
+        answers[name] = list(write(reader, prompt, most, 0, proposer, counts[name]))
 
-    times = race({name: partial(answer, name) for name in ("plain", "lookup")}, rounds)
-    new, drafts = answers["plain"], counts["lookup"]
+    times = race({name: partial(answer, name) for name in ("plain", "drafts")}, args.rounds)
+    new, drafts = answers["plain"], counts["drafts"]
     return (
-        f"{len(new) / times['plain']:.1f} to {len(new) / times['lookup']:.1f} tokens/s, "
-        f"{times['plain'] / times['lookup']:.2f}x; {len(new)} tokens, {drafts.accepted} of "
-        f"{drafts.drafted} drafted ones accepted; same answer: {new == answers['lookup']}\n"
+        f"{len(new) / times['plain']:.1f} to {len(new) / times['drafts']:.1f} tokens/s, "
+        f"{times['plain'] / times['drafts']:.2f}x; {len(new)} tokens, {drafts.accepted} of "
+        f"{drafts.drafted} drafted ones accepted; same answer: {new == answers['drafts']}\n"
         f"    {runtime.tokenizer.decode(new)[:160]!r}"
     )
 
@@ -56,6 +61,7 @@ def compare(runtime: Runtime, reader: Reader, prompt: list[int], most: int, roun
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--draft", default="lookup", help="or a drafter's folder")
     parser.add_argument("--characters", type=int, default=16000, help="of the document")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
@@ -67,7 +73,7 @@ def main() -> None:
     print(f"{args.model}, {len(prompts['quotes'])} tokens; {machine()}")
     draft_costs(reader, prompts["quotes"])
     for kind, prompt in prompts.items():
-        print(f"{kind}: {compare(runtime, reader, prompt, args.new_tokens, args.rounds)}")
+        print(f"{kind}: {compare(runtime, reader, prompt, args)}")
 
 
 if __name__ == "__main__":

@@ -15,3 +15,4 @@ FORECAST = Format("foveal-forecast", 1)  # What `Forecast.save` writes.
 EXAMPLES = Format("foveal-examples", 1)  # What `ExampleMemory.save` writes.
 CONVERSION = Format("foveal-conversion", 1)  # What `foveal convert` adds to a model.
 TRAINING = Format("foveal-training", 1)  # Its checkpoint.
+DRAFTER = Format("foveal-drafter", 1)  # What `Drafter.save` writes.

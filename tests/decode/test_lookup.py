@@ -1,8 +1,10 @@
+import math
 import random
 
 import pytest
 
-from foveal.decode.lookup import LONGEST, Lookup
+from foveal.decode.lookup import Lookup
+from foveal.decode.speculative import LONGEST, worthwhile
 
 
 def following(text, answer):
@@ -19,17 +21,17 @@ def following(text, answer):
 def test_a_draft_continues_the_longest_match(seed):
     rng = random.Random(seed)
     text, answer = rng.choices(range(4), k=rng.randrange(1, 200)), []
-    lookup = Lookup(text, cost=0)
+    lookup = Lookup(text)
     for token in rng.choices(range(5), k=40):
-        assert lookup.propose(7) == following(text, answer)[:7]
+        assert worthwhile(lookup.guesses(), 0, 7) == following(text, answer)[:7]
         lookup.add(token)
         answer.append(token)
 
 
 def test_drafts_grow_with_the_match_and_shrink_with_their_cost():
     def lengths(cost):
-        lookup = Lookup(range(200), cost)
-        return [lookup.add(token) or len(lookup.propose(99)) for token in range(100)]
+        lookup = Lookup(range(200))
+        return [lookup.add(i) or len(worthwhile(lookup.guesses(), cost, 99)) for i in range(100)]
 
     cheap, dear = lengths(0.2), lengths(0.6)
     assert cheap[0] < cheap[8] < cheap[32]
@@ -39,9 +41,17 @@ def test_drafts_grow_with_the_match_and_shrink_with_their_cost():
 
 
 def test_matches_that_keep_failing_stop_being_drafted():
-    lookup, drafted = Lookup(range(1000), cost=0.3), []
+    lookup, drafted = Lookup(range(1000)), []
     for start in range(0, 400, 10):
         for token in range(start, start + 2):  # Each pair matches, and never goes on.
             lookup.add(token)
-        drafted.append(len(lookup.propose(9)))
+        drafted.append(len(worthwhile(lookup.guesses(), 0.3, 9)))
     assert drafted[0] > 0 == sum(drafted[10:])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_length_is_the_best_by_enumeration(seed):
+    rng = random.Random(seed)
+    odds, cost = [rng.random() ** 0.2 for _ in range(9)], rng.random() / 2
+    speeds = [sum(math.prod(odds[:i]) for i in range(n + 1)) / (1 + cost * n) for n in range(10)]
+    assert len(worthwhile(enumerate(odds), cost, 9)) == speeds.index(max(speeds))

@@ -4,42 +4,39 @@ import pytest
 import torch
 
 import foveal
-from foveal.engine import writing
+from foveal.decode.speculative import Counts
 from foveal.engine.reader import Reader
-from foveal.engine.writing import Drafting, write
+from foveal.engine.writing import write
 from foveal.errors import FovealError
 from foveal.hf.sizes import index_bytes_read
 
 from helpers.models import LONGROPE, SMOL, VOCAB, tiny, tokens
 
 
-def answer(model, prompt, temperature=0.0, drafting=None, most=40):
+def answer(model, prompt, temperature=0.0, proposer=None, counts=None):
     reader = Reader(model)
     list(reader.read(prompt[:-1]))
     torch.manual_seed(3)
-    new = list(write(reader, prompt, most, temperature, drafting))
+    new = list(write(reader, prompt, 40, temperature, proposer, counts))
     assert reader.ids[: len(prompt) + len(new) - 1] == prompt + new[:-1]
     return new
 
 
-@pytest.fixture
-def half_right(monkeypatch):
-    """Drafts the answer that is given, with random mistakes."""
+class HalfRight:
+    """Drafts the answer that is given, with random mistakes. It reads states, as a drafter does."""
 
-    def install(expected):
-        rng, written = random.Random(0), []
+    taps, lead = (1, 0, 1), 3
 
-        class Drafter:
-            def __init__(self, prompt, cost):
-                self.add = written.append
+    def __init__(self, expected):
+        self.expected, self.done, self.rng = expected + [5] * 9, -self.lead, random.Random(0)
 
-            def propose(self, most):
-                ahead = [*expected[len(written) :], *[5] * 9][: min(most, rng.randrange(7))]
-                return [x if rng.random() < 0.7 else rng.randrange(VOCAB) for x in ahead]
+    def add(self, token, state):
+        assert state.shape == (3, 96)
+        self.done += 1
 
-        monkeypatch.setattr(writing, "Lookup", Drafter)
-
-    return install
+    def guesses(self):
+        for token in self.expected[self.done :][: self.rng.randrange(7)]:
+            yield token if self.rng.random() < 0.7 else self.rng.randrange(VOCAB), 1.0
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -52,25 +49,21 @@ def half_right(monkeypatch):
         ("phi3", LONGROPE | {"original_max_position_embeddings": 640}, {}),
     ],
 )
-def test_any_drafts_leave_the_answer_as_it_was(
-    reload, half_right, family, changes, options, temperature
-):
-    model, counts = reload(tiny(family, **changes), **options), Drafting()
+def test_any_drafts_leave_the_answer_as_it_was(reload, family, changes, options, temperature):
+    model, counts = reload(tiny(family, **changes), **options), Counts()
     model.generation_config.repetition_penalty = 1.3
     prompt = tokens(620)[0].tolist()  # The answer crosses the end of a block.
     expected = answer(model, prompt, temperature)
-    half_right(expected)
-    assert answer(model, prompt, temperature, counts) == expected
+    assert answer(model, prompt, temperature, HalfRight(expected), counts) == expected
     assert 5 < counts.accepted < counts.drafted
 
 
-def test_a_stop_token_inside_a_draft_ends_the_answer(reload, half_right):
+def test_a_stop_token_inside_a_draft_ends_the_answer(reload):
     model, prompt = reload(tiny()), tokens(20)[0].tolist()
     whole = answer(model, prompt)
     for stop in whole[5:12]:
         model.generation_config.eos_token_id = stop
-        half_right(whole)
-        assert answer(model, prompt, drafting=Drafting()) == whole[: whole.index(stop) + 1]
+        assert answer(model, prompt, proposer=HalfRight(whole)) == whole[: whole.index(stop) + 1]
 
 
 def test_verifying_shares_the_loads_of_a_scan(reload):
@@ -79,7 +72,7 @@ def test_verifying_shares_the_loads_of_a_scan(reload):
     list(reader.read(tokens(2000)[0].tolist()))
     for draft in ([], [3, 4, 5]):
         before = index_bytes_read(model)
-        reader.verify(2, draft)
+        reader.extend([2, *draft])
         read.append(index_bytes_read(model) - before)
     assert read[0] < read[1] < 2 * read[0]
 
@@ -112,5 +105,5 @@ def test_a_cache_that_cannot_be_cropped_warns_and_goes_without(tmp_path, tokeniz
 
 
 def test_another_kind_is_refused():
-    with pytest.raises(FovealError, match="only kind of draft"):
+    with pytest.raises(FovealError, match="eagle is neither"):
         foveal.Session(SMOL, draft="eagle")

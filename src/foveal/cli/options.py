@@ -57,8 +57,11 @@ Memory = Annotated[
     ),
 ]
 Draft = Annotated[
-    Literal["lookup"] | None,
-    typer.Option(help="lookup drafts from the documents, so that answers which quote come faster."),
+    str | None,
+    typer.Option(
+        metavar="lookup|DIR",
+        help="Verify several tokens in a pass, drafted from the documents or by a trained drafter.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 

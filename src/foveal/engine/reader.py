@@ -82,32 +82,26 @@ class Reader:
 
     def step(self, token: int) -> Tensor:
         """Adds a token to what `read` left. Returns the logits for the next, [1, vocabulary]."""
-        ids = [token]
+        logits: Tensor = self.extend([token]).logits[:, -1].float()
+        return logits
+
+    def extend(self, ids: Sequence[int], **options: Any) -> Any:
+        """Adds a token and up to `draft_room` more. Returns the model's output."""
         if self.turns_long:
-            ids = [*self.ids, token]
+            ids, options = [*self.ids, *ids], options | {"logits_to_keep": 1}
             self._rewind(0)
             self._long = True
-        last = {"logits_to_keep": 1} if len(ids) > 1 else {}
-        logits: Tensor = self._add(self.model, ids, **last).logits[:, -1].float()
-        return logits
+        return self._add(self.model, ids, **options)
 
     @property
     def draft_room(self) -> int:
-        """The most drafted tokens that `verify` takes now."""
-        if not self.croppable:
-            return 0
-        short = self._long_from is not None and not self._long
-        return max((self._long_from or 0) - len(self.ids) - 2, 0) if short else sys.maxsize
-
-    def verify(self, token: int, draft: Sequence[int]) -> Tensor:
-        """`step`, with a draft in the same pass. Returns logits [1 + len(draft), vocabulary]."""
-        if not draft:
-            return self.step(token)
-        logits: Tensor = self._add(self.model, [token, *draft]).logits[0].float()
-        return logits
+        """A pass must not be the one in which LongRoPE turns."""
+        if self._long_from is None or self._long:
+            return sys.maxsize
+        return max(self._long_from - len(self.ids) - 2, 0)
 
     def take_back(self, count: int) -> None:
-        """Forgets the last tokens of a draft."""
+        """Forgets the last tokens, if the cache is croppable."""
         self._rewind(len(self.ids) - count)
 
     @torch.inference_mode()

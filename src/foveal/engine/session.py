@@ -9,14 +9,18 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
+from foveal.decode.eagle import Drafter, Sizes
+from foveal.decode.generation import proposer_for
+from foveal.decode.speculative import Counts
 from foveal.engine.documents import Document, Source, check_text, read_documents
 from foveal.engine.prompt import build_prompt
 from foveal.engine.reader import Reader
 from foveal.engine.reading import common_prefix
 from foveal.engine.runtime import Runtime
-from foveal.engine.writing import Detokenizer, Drafting, stop_tokens, write
+from foveal.engine.writing import Detokenizer, stop_tokens, write
 from foveal.errors import FovealError
 from foveal.hf.budget import check_budget
 from foveal.hf.state import decoder_of, enabled_state
@@ -45,8 +49,8 @@ class Session:
 
     The weights load at the first question. What the model reads is kept in the prefix store;
     `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
-    that are read and their total. `memory` bounds the cache, as in `enable`. With `draft="lookup"`,
-    answers that quote come faster. Use a session from one thread at a time.
+    that are read and their total. `memory` bounds the cache, as in `enable`. `draft` is "lookup" or a
+    drafter's folder, for the same answers in fewer passes. Use a session from one thread at a time.
     """
 
     def __init__(
@@ -60,16 +64,14 @@ class Session:
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,
         memory: int | str | None = None,
-        draft: str | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
-        if draft not in (None, "lookup"):
-            raise FovealError(f"the only kind of draft is 'lookup', not {draft!r}")
-        self._draft = draft
         if isinstance(documents, (str, os.PathLike, Document)):
             documents = [documents]
         read = read_documents(documents)
         self._runtime = Runtime(os.fspath(name_or_folder), weights, threshold, cache, memory)
         self._checkpoint, self._tokenizer = self._runtime.checkpoint, self._runtime.tokenizer
+        self._draft = None if draft is None else self._open_draft(draft)
         self._on_progress = on_progress or (lambda done, total: None)
         self._turns: tuple[Answer, ...] = ()
         # Weak, so that a stream which its reader drops ends at once.
@@ -129,6 +131,15 @@ class Session:
         if not self._turns:
             self._read(opening)
 
+    def _open_draft(self, draft: str | os.PathLike[str]) -> Drafter | Literal["lookup"]:
+        if draft == "lookup":
+            return "lookup"
+        if not Path(draft).is_dir():
+            raise FovealError(f"a draft is 'lookup' or a drafter's folder, and {draft} is neither")
+        drafter = Drafter.load(draft)
+        drafter.check_target(Sizes.of(self._checkpoint.config))
+        return drafter
+
     def _turn_to(self, documents: list[Document], system: str | None) -> None:
         """Starts over on other documents, with the same model."""
         if system is not None:
@@ -143,6 +154,7 @@ class Session:
         reader = self._runtime.new_reader()
         if self._draft and not reader.croppable:
             warnings.warn("no drafts: this model's cache cannot take tokens back", stacklevel=1)
+            self._draft = None
         return reader
 
     @cached_property
@@ -219,9 +231,10 @@ class Session:
         times: list[float] = []
         pieces: list[str] = []
         reason: Literal["stop", "length", "interrupted"] = "interrupted"
-        counts = Drafting()
+        counts, draft = Counts(), self._draft
+        proposer = None if draft is None else proposer_for(draft, reader.model, prompt)
         try:
-            for token in write(reader, prompt, most, temperature, counts if self._draft else None):
+            for token in write(reader, prompt, most, temperature, proposer, counts):
                 times.append(time.perf_counter())
                 text = "" if token in stops else detokenizer.add(token)
                 if token in stops or len(times) == most:

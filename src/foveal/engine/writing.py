@@ -1,17 +1,14 @@
 """Choosing new tokens one at a time, and turning them into text as they come."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from foveal.decode.lookup import Lookup
+from foveal.decode.speculative import Counts, Proposer, decode
 from foveal.engine.reader import Reader
 from foveal.engine.reading import ONE_SEQUENCE
-from foveal.hf.state import decoder_of
 
 COLDEST = 1e-6  # Sampling below this is greedy in all but its overflows.
 _LONGEST_CONTEXT = 9  # Tokens; a character takes at most four.
@@ -22,25 +19,17 @@ def stop_tokens(model: Any) -> set[int]:
     return set(stops) if isinstance(stops, (list, tuple)) else {stops} - {None}
 
 
-@dataclass
-class Drafting:
-    """Counts for one answer, in which drafts are looked up in its prompt."""
-
-    drafted: int = 0
-    accepted: int = 0
-
-
 def write(
     reader: Reader,
     prompt: Sequence[int],
     most: int,
     temperature: float,
-    drafting: Drafting | None = None,
+    proposer: Proposer | None = None,
+    counts: Counts | None = None,
 ) -> Iterator[int]:
     """The tokens that `generate` would add to a prompt, all but whose last `reader` has read.
 
-    `generate` itself cannot pause between tokens, so it only supplies the logits processors. A
-    drafted token counts only if it is the one chosen anyway, so drafts change no distribution.
+    `generate` itself cannot pause between tokens, so it only supplies the logits processors.
     """
     model: Any = reader.model
     ids, stops, sample = torch.tensor([prompt]), stop_tokens(model), temperature > COLDEST
@@ -55,38 +44,10 @@ def write(
         stop_strings=None,
         **ONE_SEQUENCE,
     )
-    lookup = drafting and Lookup(prompt, _draft_cost(model))
-    token, counts = prompt[-1], drafting or Drafting()
-    while most:
-        draft = lookup.propose(min(most - 1, reader.draft_room)) if lookup else []
-        counts.drafted += len(draft)
-        for place, logits in enumerate(reader.verify(token, draft).split(1)):
-            with torch.inference_mode():
-                scores = processors(ids, logits)
-                token = _choose(scores, sample)
-                if processors:
-                    ids = torch.cat([ids, torch.tensor([[token]])], 1)
-            is_drafted = draft[place : place + 1] == [token]
-            counts.accepted += is_drafted
-            most -= 1
-            yield token
-            if token in stops:
-                return
-            if lookup:
-                lookup.add(token)
-            if not is_drafted:
-                reader.take_back(len(draft) - place)
-                break
-
-
-def _choose(scores: Tensor, sample: bool) -> int:
-    # NumPy's argmax is vectorised, and many times faster than PyTorch's.
-    return int(scores.softmax(-1).multinomial(1) if sample else scores.numpy().argmax())
-
-
-def _draft_cost(model: PreTrainedModel) -> float:
-    """A drafted token's share of a step's time. In a mixture, it also brings experts to read."""
-    return 0.45 if getattr(decoder_of(model).config, "num_experts_per_tok", None) else 0.3
+    for token in decode(reader, prompt, most, processors, sample, proposer, counts):
+        yield token
+        if token in stops:
+            return
 
 
 class Detokenizer:

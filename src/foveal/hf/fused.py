@@ -5,7 +5,7 @@ subclass: the first runs the whole stack if it can, and the others then pass its
 """
 
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from foveal.ops.storage import Shape
 
 _STACK_KEY = "foveal_stack"
 _PASS_KEY = "foveal_pass"
+TAPS_KEY = "foveal_taps"  # A call's keyword: a dict whose layer numbers get those layers' inputs.
 _RECORDINGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -103,12 +104,15 @@ class Stack:
 class _Pass:
     """One forward call's way through the layers."""
 
-    def __init__(self, decoder: Any) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Any, taps: dict[int, Tensor]) -> None:
+        self._decoder, self._taps, self._number = decoder, taps, -1
         self._fused: bool | None = None
 
     def run(self, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
         """A layer's output, or None if it must compute its own."""
+        self._number += 1
+        if not self._fused and self._number in self._taps:
+            self._taps[self._number] = hidden
         if self._fused is None:
             out = self._run_all(hidden, kwargs)
             self._fused = out is not None
@@ -136,17 +140,22 @@ class _Pass:
         indexes = _indexes(kwargs.get("cache"), state, shape) if plain else None
         if indexes is None:
             return None
-        return run_layers(
-            plan.layers,
-            indexes,
-            hidden,
-            cos,
-            sin,
-            threshold=state.threshold,
-            key_mask=mask,
-            tally=state.tally,
-            lookahead=state.lookahead if state.budget else None,
-        )
+        for start, stop in pairwise(sorted({0, *self._taps, len(indexes)})):
+            if start in self._taps:
+                self._taps[start] = hidden
+            hidden = run_layers(
+                plan.layers[start:stop],
+                indexes[start:stop],
+                hidden,
+                cos,
+                sin,
+                threshold=state.threshold,
+                key_mask=mask,
+                tally=state.tally,
+                # It counts layers from the first.
+                lookahead=state.lookahead if state.budget and not self._taps else None,
+            )
+        return hidden
 
 
 def _indexes(cache: Any, state: State, shape: Shape) -> list[KVIndex] | None:
@@ -188,10 +197,11 @@ def _new_layer(base: type) -> Any:
 def _start_pass(
     decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    taps = kwargs.pop(TAPS_KEY, {})
     # Recording hooks are installed on first use, so they cannot be seen yet.
     if any(kwargs.get(flag) or getattr(decoder.config, flag, False) for flag in _RECORDINGS):
         return None
-    return args, {**kwargs, _PASS_KEY: _Pass(decoder)}
+    return args, {**kwargs, _PASS_KEY: _Pass(decoder, taps)}
 
 
 def fuse(decoder: PreTrainedModel) -> None:
@@ -205,6 +215,10 @@ def fuse(decoder: PreTrainedModel) -> None:
         layer.__class__ = _subclass(base)
     vars(decoder)[_STACK_KEY] = Stack()
     decoder.register_forward_pre_hook(_start_pass, with_kwargs=True)
+
+
+def has_native_layers(decoder: nn.Module) -> bool:
+    return _STACK_KEY in vars(decoder)
 
 
 def why_not_fused(decoder: PreTrainedModel, state: State | None) -> str | None:

@@ -1,0 +1,201 @@
+"""A drafter after EAGLE-3 (Li et al., 2025), with the fixes for attention drift (arXiv:2605.09992).
+
+One decoder layer reads three of the target's hidden states and the next token, and then runs on its
+own output. `fc_norm` gives each captured state a norm, and `norm_output` feeds back the normalised
+output. Unlike EAGLE-3, it drafts a chain and not a tree, and its head is the target's, frozen.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from foveal.errors import FovealError
+from foveal.formats import DRAFTER
+from foveal.nn.heads import Heads
+from foveal.ops import tensorfile
+
+FILE = "drafter.safetensors"
+_LEAD = 64  # The prompt's tokens that it reads. The target must pass over them again.
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a target."""
+
+    dim: int
+    layers: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Sizes":
+        config = config.get_text_config(decoder=True)
+        return cls(config.hidden_size, config.num_hidden_layers, config.vocab_size)
+
+    @property
+    def taps(self) -> tuple[int, int, int]:
+        return min(2, self.layers - 1), self.layers // 2, max(self.layers - 3, 0)
+
+
+@dataclass(frozen=True)
+class Step:
+    hidden: Tensor  # [batch, tokens, dim]: what the next step reads.
+    normed: Tensor  # What the head reads.
+    own: Pair  # Its keys and values.
+    weights: Tensor  # [batch, heads, tokens, context + the steps after the first]
+
+
+class Drafter(nn.Module):
+    """`train_drafter` makes one, and `load` opens one. It drafts only the tokens in `words`."""
+
+    words: Tensor
+    head: Tensor
+
+    def __init__(
+        self, sizes: Sizes, words: int, context: int, fc_norm: bool, norm_output: bool
+    ) -> None:
+        super().__init__()
+        self.sizes, self.context = sizes, context
+        self.fc_norm, self.norm_output = fc_norm, norm_output
+        dim = sizes.dim
+        self.state_norms = nn.ModuleList(_norm(dim) if fc_norm else nn.Identity() for _ in range(3))
+        self.fuse = nn.Linear(3 * dim, dim, bias=False)
+        self.token_norm, self.hidden_norm, self.mlp_norm, self.norm = (_norm(dim) for _ in range(4))
+        self.heads = Heads(2 * dim, max(dim // 128, 1), head_dim=64)
+        self.heads.o_proj = nn.Linear(self.heads.num_heads * 64, dim, bias=False)
+        self.up = nn.Linear(dim, 4 * dim, bias=False)
+        self.down = nn.Linear(2 * dim, dim, bias=False)
+        self.register_buffer("words", torch.zeros(words, dtype=torch.long))
+        self.register_buffer("head", torch.zeros(words, dim))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FovealError(f"cannot make {folder}: {error.strerror}") from error
+        options = {name: getattr(self, name) for name in ("context", "fc_norm", "norm_output")}
+        fields = {"target": asdict(self.sizes), "options": {"words": len(self.words), **options}}
+        tensorfile.write(Path(folder, FILE), DRAFTER, fields, self.state_dict(), durable=True)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Drafter":
+        with tensorfile.read(Path(folder, FILE), DRAFTER) as file, torch.random.fork_rng(()):
+            drafter = cls(Sizes(**file.fields["target"]), **file.fields["options"])
+            drafter.load_state_dict(dict(file))
+        return drafter.requires_grad_(False)
+
+    def check_target(self, sizes: Sizes) -> None:
+        """Another model of these sizes is safe: it would only reject more drafts."""
+        for name, ours in asdict(self.sizes).items():
+            if (theirs := getattr(sizes, name)) != ours:
+                raise FovealError(f"the drafter is for a model with {name} {ours}, not {theirs}")
+
+    def start(self, states: Tensor) -> Tensor:
+        """The target's states [batch, tokens, 3, dim] as the first step's input."""
+        parts = zip(self.state_norms, states.float().unbind(2), strict=True)
+        fused: Tensor = self.fuse(torch.cat([norm(state) for norm, state in parts], dim=-1))
+        return fused
+
+    def step(
+        self, hidden: Tensor, tokens: Tensor, context: Pair | None, chain: Sequence[Pair] | None
+    ) -> Step:
+        """One step for the context's last columns, from `hidden` and embeddings [batch, n, dim].
+
+        With `chain` None, it is the first, and the columns join `context`. Otherwise `chain` has
+        the keys and values of the steps since, of which each column sees only its own.
+        """
+        heads, count = self.heads, hidden.shape[1]
+        x = torch.cat([self.token_norm(tokens.float()), self.hidden_norm(hidden)], dim=-1)
+        total = (0 if context is None else context[0].shape[2]) + (count if chain is None else 0)
+        columns = torch.arange(total, device=x.device)
+        positions = columns[None, -count:] + (0 if chain is None else len(chain) + 1)
+        q = heads.rotate(heads.queries(x), positions) * heads.scale
+        own = heads.rotate(heads.keys(x), positions), heads.values(x)
+        k, v = join(context, own) if chain is None or context is None else context
+        drafted = [] if chain is None else [*chain, own]
+        scores = (q @ k.mT).masked_fill(columns > columns[-count:, None], -torch.inf)
+        diagonals = [(q * key).sum(-1, keepdim=True) for key, _ in drafted]
+        weights = torch.cat([scores, *diagonals], dim=-1).softmax(-1)
+        y = weights[..., :total] @ v
+        for place, (_, value) in enumerate(drafted, total):
+            y = y + weights[..., place, None] * value
+        hidden = hidden + heads.merge(y)
+        gate, up = self.up(self.mlp_norm(hidden)).chunk(2, dim=-1)
+        hidden = hidden + self.down(silu(gate) * up)
+        normed = self.norm(hidden)
+        return Step(normed if self.norm_output else hidden, normed, own, weights)
+
+    def unroll(self, states: Tensor, tokens: Tensor) -> Iterator[Step]:
+        """Drafts from every column at once, along the text's own tokens: EAGLE-3's train-time test.
+
+        states: [batch, n, 3, dim]; tokens: embeddings [batch, n + depth - 1, dim], from one later.
+        """
+        count = states.shape[1]
+        step = self.step(self.start(states), tokens[:, :count], None, None)
+        yield step
+        context, chain = step.own, []
+        for depth in range(1, tokens.shape[1] - count + 1):
+            step = self.step(step.hidden, tokens[:, depth : depth + count], context, chain)
+            chain = [*chain, step.own]
+            yield step
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """For the tokens in `words`."""
+        return linear(normed, self.head)
+
+
+def join(context: Pair | None, new: Pair) -> Pair:
+    if context is None:
+        return new
+    return torch.cat([context[0], new[0]], dim=2), torch.cat([context[1], new[1]], dim=2)
+
+
+def _norm(dim: int) -> nn.Module:
+    return nn.RMSNorm(dim, eps=1e-6)
+
+
+class Following:
+    """A drafter's way through one answer."""
+
+    def __init__(self, drafter: Drafter, model: Any) -> None:
+        drafter.check_target(Sizes.of(model.config))
+        self._drafter, self._embed = drafter.to(model.device), model.get_input_embeddings()
+        self.taps: Sequence[int] = drafter.sizes.taps
+        self.lead = min(_LEAD, drafter.context // 2)
+        self._pairs: list[tuple[int, Tensor]] = []
+        self._context: Pair | None = None  # Of the first of those.
+
+    def add(self, token: int, state: Tensor | None) -> None:
+        assert state is not None
+        self._pairs.append((token, state))
+        if len(self._pairs) > self._drafter.context:  # It was trained on no longer texts.
+            self._pairs, self._context = self._pairs[-max(self.lead, 1) :], None
+
+    @torch.inference_mode()
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        drafter = self._drafter
+        new = self._pairs[0 if self._context is None else self._context[0].shape[2] :]
+        if not new:
+            return
+        tokens, states = zip(*new, strict=True)
+        hidden = drafter.start(torch.stack(states)[None])
+        step = drafter.step(hidden, self._embedded(tokens), self._context, None)
+        self._context = join(self._context, step.own)
+        chain: list[Pair] = []
+        while True:
+            chance, word = drafter.logits(step.normed[0, -1]).softmax(-1).max(-1)
+            token = int(drafter.words[word])
+            yield token, float(chance)
+            step = drafter.step(step.hidden[:, -1:], self._embedded([token]), self._context, chain)
+            chain = [*chain, step.own]
+
+    def _embedded(self, tokens: Sequence[int]) -> Tensor:
+        embedded: Tensor = self._embed(self._drafter.words.new_tensor([tokens]))
+        return embedded
