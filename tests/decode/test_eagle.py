@@ -113,6 +113,7 @@ def test_the_output_is_generates(wrap, kind, options):
         assert torch.equal(*results[-2:])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("eager_drafts")
 def test_samples_follow_the_models_distribution():
     model, ids = (
