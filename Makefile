@@ -24,7 +24,7 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
 test: install
 	$(PYTEST) -m "not slow"
 
-# A Ray cluster, and the server under load.
+# A Ray cluster, the server under load, and the examples.
 test-slow: install
 	$(PYTEST) -m slow
 
