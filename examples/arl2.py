@@ -72,7 +72,7 @@ def error_on_return(kind: str, steps: int, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     torch.set_grad_enabled(False)

@@ -8,11 +8,13 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, ViTForImageClassification
 
+from foveal.convert import add_virtual_heads, enable_mita
 from foveal.convert.transfer import AttentionTransfer, map_loss, warn_of_missing_components
 from foveal.errors import FovealError
 from foveal.nn.heads import Heads
 
 from helpers.layers import shaken
+from helpers.models import tiny
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 IMAGES = {"image_size": 12, "patch_size": 4, "intermediate_size": 20}
@@ -215,3 +217,17 @@ def test_a_converted_student_is_judged_layer_by_layer():
         missing(teacher, student) == "query/key norms in layers 0, 2; rotary positions in layer 2"
     )
     assert missing(student, teacher) is None
+
+
+def test_models_whose_maps_would_not_match_are_refused():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    seq2seq = AutoConfig.for_model("t5", d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=9)
+    refused = {
+        "decoder inputs": AutoModel.from_config(seq2seq),
+        "or patches": AutoModel.from_config(AutoConfig.for_model("vit_mae", **sizes)),
+        "converted layers": add_virtual_heads(tiny()),
+        "MiTA": enable_mita(AutoModel.from_config(AutoConfig.for_model("vit", **sizes))),
+    }
+    for reason, model in refused.items():
+        with pytest.raises(FovealError, match=reason):
+            AttentionTransfer(model, model)

@@ -92,7 +92,7 @@ class CausalContract:
         whole, _ = layer(x, mask=mask)
         _, state = layer(x[:, :40], mask=mask[:, :40])
         layer(inputs(3, 7), state)
-        for rows in ([2, 2, 0, 1], [1]):
+        for rows in (torch.tensor([2, 2, 0, 1]), [1]):
             assert_close(layer(x[rows, 40:], state.select(rows))[0], whole[rows, 40:])
 
     @torch.enable_grad()
@@ -128,6 +128,27 @@ class CausalContract:
         assert (y.cpu() - expected).norm() < error * expected.norm()
         y.sum().backward()
         assert all(p.grad.isfinite().all() for p in moved.parameters() if p.grad is not None)
+
+    @pytest.mark.parametrize("autocast", [False, True])
+    @torch.enable_grad()
+    def test_float16_survives_zeros_and_large_inputs(self, layer, autocast):
+        layer, x = layer.float(), inputs(2, 75).float()
+        for module in layer.modules():  # Without biases, zero tokens give zero vectors.
+            if getattr(module, "bias", None) is not None:
+                module.bias.data.zero_()
+        x[0, :9] = x[1, 30:40] = 0
+        if not autocast:
+            layer, x = layer.half(), x.half()
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            y, large = layer(x)[0], layer(100 * x)[0]
+        y.float().mean().backward()
+        assert large.isfinite().all()
+        assert all(p.grad.isfinite().all() for p in layer.parameters() if p.grad is not None)
+
+    def test_weights_load_into_an_empty_copy(self, layer):
+        x, empty = inputs(1, 30), copy.deepcopy(layer).to("meta").to_empty(device="cpu")
+        empty.load_state_dict(layer.state_dict())
+        assert torch.equal(empty(x)[0], layer(x)[0])
 
 
 class LinearContract(CausalContract):

@@ -3,10 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from foveal.errors import FovealError
-from foveal.nn.attention import Attention
-from foveal.nn.heads import Heads
+from foveal.nn import Attention, GatedDeltaNet, Heads, attention
 
-from helpers.layers import DIM, CausalContract, LinearContract, inputs, rotated, shaken
+from helpers.layers import DIM, CausalContract, LinearContract, in_pieces, inputs, rotated, shaken
 
 
 class TestDense(CausalContract):
@@ -37,6 +36,33 @@ def test_values_equal_a_masked_softmax(window, sinks):
     assert_close(layer(x)[0], heads.o_proj(y.transpose(1, 2).flatten(2)), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("sinks", [0, 3])
+def test_going_block_by_block_changes_nothing(sinks, monkeypatch):
+    layer = shaken(Attention(Heads(DIM, 4, num_kv_heads=2), window=40, sinks=sinks))
+    x, mask = inputs(2, 131), torch.rand(2, 131) < 0.8
+    expected = layer(x, mask=mask)[0]
+    monkeypatch.setattr(attention, "_WIDE", 17)
+    assert_close(in_pieces(layer, x, [3, 70], mask)[0], expected)
+
+
+@torch.enable_grad()
+def test_a_detached_state_goes_on_alike_without_history():
+    layer, x = Attention(Heads(DIM, 2)).double(), inputs(1, 9).requires_grad_()
+    y, _ = layer(x[:, 5:], layer(x[:, :5])[1].detach())
+    assert_close(y, layer(x)[0][:, 5:])
+    y.sum().backward()
+    assert x.grad[0].any(1).tolist() == [False] * 5 + [True] * 4
+
+
+def test_another_layers_state_is_refused():
+    heads, x = Heads(8, 2), torch.ones(1, 9, 8)
+    for other in (GatedDeltaNet(heads), Attention(heads, window=3)):
+        with pytest.raises(FovealError, match="another kind of layer"):
+            Attention(heads)(x, other(x)[1])
+    with pytest.raises(TypeError, match="not Tensor"):
+        Attention(heads)(x, torch.ones(1, 9, dtype=torch.bool))
+
+
 def test_half_precision_keeps_the_frequencies():
     heads, x, far = Heads(DIM, 2), torch.randn(1, 2, 1, 12), torch.tensor([[30_000]])
     expected = heads.rotate(x, far)
@@ -46,6 +72,7 @@ def test_half_precision_keeps_the_frequencies():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
+        (lambda: Attention(Heads(8, 2))(torch.ones(1, 3, 9)), "9 wide"),
         (lambda: Heads(10, 4), "do not divide"),
         (lambda: Heads(12, 4, num_kv_heads=3), "must divide 4"),
         (lambda: Heads(12, 4), "even head_dim"),

@@ -12,8 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask
 
 from foveal.errors import FovealError
+from foveal.hf import mixers, patches
 
 NAME = "foveal_maps"  # In transformers' attention and mask registries.
+_REPLACED = (mixers.NAME, patches.NAME)
 VISITOR_KEY = "foveal_visitor"  # Models hand their keywords down to each attention call.
 
 
@@ -45,6 +47,13 @@ Visitor = Callable[[Map], Map]  # From a layer's own map to the one that it is t
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+    if model.config.is_encoder_decoder or getattr(model.config, "mask_ratio", None):
+        raise FovealError(
+            f"{type(model).__name__} chooses its own decoder inputs or patches, so two models' "
+            f"maps may not match: call map_loss on their logits instead"
+        )
+    if model.config._attn_implementation in _REPLACED:
+        raise FovealError("this model has MiTA or converted layers, and so no softmax map to show")
     if not model._can_set_attn_implementation():
         raise FovealError(
             f"{type(model).__name__} does not use transformers' attention registry: "

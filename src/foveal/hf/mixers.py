@@ -22,7 +22,7 @@ from foveal.nn.heads import Heads, Rotary
 from foveal.nn.hybrid import GatedDeltaNet
 from foveal.nn.orthros import OrthrosAttention
 
-_NAME = "foveal_mixers"
+NAME = "foveal_mixers"
 _OUTPUTS = "foveal_outputs"  # A call's keyword: how many last tokens Orthros gives outputs for.
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _NORMS = ("q_norm", "k_norm")
@@ -32,8 +32,8 @@ def _no_attention(*args: Any, **kwargs: Any) -> Any:
     raise FovealError("this model shares its configuration with a converted one; give it a copy")
 
 
-AttentionInterface.register(_NAME, _no_attention)
-AttentionMaskInterface.register(_NAME, build_mask)
+AttentionInterface.register(NAME, _no_attention)
+AttentionMaskInterface.register(NAME, build_mask)
 
 
 class Slot(nn.Module):
@@ -183,7 +183,7 @@ def install(model: PreTrainedModel, layers: Sequence[CausalLayer]) -> None:
     streams = {isinstance(layer, OrthrosAttention) for layer in layers}
     if len(streams) > 1:
         raise FovealError("Orthros must replace every layer's attention, or none")
-    decoder_of(model).set_attn_implementation(_NAME)
+    decoder_of(model).set_attn_implementation(NAME)
     for number, (block, layer) in enumerate(zip(blocks, layers, strict=True)):
         block.self_attn = Slot(layer, number).train(block.training)
     if True in streams:

@@ -1,16 +1,19 @@
 """Softmax attention, over everything or over a window with sinks (Xiao et al., 2023)."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from foveal.errors import FovealError
-from foveal.nn.causal import CausalLayer, Span, Tensors, take
+from foveal.nn.causal import FOREIGN, CausalLayer, Span, Tensors, take
 from foveal.nn.heads import Heads
 from foveal.ops.checks import check_count
 
 Pair = tuple[Tensor, Tensor]
+_WIDE = 256  # Larger windows go a block at a time: all blocks' keys together would be many copies.
 
 
 class Attention(CausalLayer):
@@ -51,12 +54,14 @@ def attend(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Attention for new tokens [batch, heads, tokens, head_dim], and what to remember."""
     kept, first = {}, None
+    limit = None if window is None else window - 1
+    if "keys" in past and past["keys"].shape[2] < min(max(span.starts), window or math.inf) - 1:
+        raise FovealError(FOREIGN)
     if sinks:
         kept["sink_keys"] = earliest(past.get("sink_keys"), k, span, sinks)
         kept["sink_values"] = earliest(past.get("sink_values"), v, span, sinks)
         first = kept["sink_keys"], kept["sink_values"]
     k, v = span.join(past.get("keys"), k), span.join(past.get("values"), v)
-    limit = None if window is None else window - 1
     kept |= {"keys": span.latest(k, limit), "values": span.latest(v, limit)}
     if window is None:
         return dense(q, k, v, span, scale), kept
@@ -95,7 +100,9 @@ def banded(
     batch, length = len(q), span.length
     if max(span.starts) + length <= window:
         return dense(q, k, v, span, scale)
-    size = min(length, max(32, window // 2))
+    size = max(32, window // 2)
+    if window > _WIDE or length <= size:
+        return _block_by_block(q, k, v, span, scale, window, sinks)
     blocks, reach = -(-length // size), size + window - 1
     spare = blocks * size - length
 
@@ -109,12 +116,37 @@ def banded(
     steps = torch.arange(reach, device=q.device)
     origins = span.positions()[:, ::size, None, None]
     ours, theirs = origins + steps[:size, None], origins + steps - (window - 1)
-    mask = (theirs >= 0) & (theirs <= ours) & (theirs > ours - window)
-    if sinks is not None:
-        left = torch.arange(sinks[0].shape[2], device=q.device) <= ours - window
-        mask = torch.cat([mask, left], dim=3)
+    mask = band_mask(ours, theirs, window, sinks)
     q = pad(q, (0, 0, 0, spare)).unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
     k, v = map(bands, (k, v), sinks or (None, None))
     y = sdpa(q, k, v, mask.flatten(0, 1)[:, None], scale=scale, enable_gqa=True)
     y = y.unflatten(0, (batch, blocks)).transpose(1, 2)
     return y.flatten(2, 3)[:, :, :length]
+
+
+def _block_by_block(
+    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, window: int, sinks: Pair | None
+) -> Tensor:
+    remembered = k.shape[2] - span.length
+    positions, outputs = span.positions(remembered)[:, None], []
+    for start in range(remembered, k.shape[2], _WIDE):
+        rows, columns = (
+            slice(start, start + _WIDE),
+            slice(max(start - window + 1, 0), start + _WIDE),
+        )
+        mask = band_mask(positions[..., rows, None], positions[..., None, columns], window, sinks)
+        keys, values = k[:, :, columns], v[:, :, columns]
+        if sinks is not None:
+            keys, values = torch.cat([keys, sinks[0]], dim=2), torch.cat([values, sinks[1]], dim=2)
+        block = q.narrow(2, start - remembered, mask.shape[2])
+        outputs.append(sdpa(block, keys, values, mask, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, dim=2)
+
+
+def band_mask(ours: Tensor, theirs: Tensor, window: int, sinks: Pair | None) -> Tensor:
+    """From positions [..., queries, 1] and [..., 1, keys]: bool [..., queries, keys + sinks]."""
+    before = ours - window
+    near = (theirs <= ours) & (theirs > before.clamp(min=-1))
+    if sinks is None:
+        return near
+    return torch.cat([near, torch.arange(sinks[0].shape[2], device=ours.device) <= before], dim=-1)

@@ -1,6 +1,6 @@
 """The interface that causal layers share, and the handling of padding that they inherit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foveal.errors import FovealError
 
 Tensors = Mapping[str, Tensor]
+FOREIGN = "this state comes from another kind of layer; give each layer its own"
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,28 @@ class State:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def select(self, rows: Sequence[int]) -> "State":
+    def select(self, rows: Sequence[int] | Tensor) -> "State":
         """These rows of the batch, as beam search needs."""
-        tensors = {name: tensor[list(rows)] for name, tensor in self.tensors.items()}
-        return State(tuple(self.seen[row] for row in rows), tensors)
+        chosen = [int(row) for row in rows]
+        return State(tuple(self.seen[row] for row in chosen), self._each(lambda x: x[chosen]))
 
-    def check_rows(self, x: Tensor) -> None:
-        if len(self.seen) != len(x):
-            raise FovealError(f"x has {len(x)} rows, but the state has {len(self.seen)}")
+    def detach(self) -> "State":
+        """Without its history, for truncated backpropagation."""
+        return State(self.seen, self._each(Tensor.detach))
+
+    def check_names(self, names: Set[str]) -> None:
+        if self.tensors and self.tensors.keys() != names:
+            raise FovealError(FOREIGN)
+
+    def _each(self, change: Callable[[Tensor], Tensor]) -> Tensors:
+        return {name: change(tensor) for name, tensor in self.tensors.items()}
+
+
+def check_state(state: State, x: Tensor) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"expected the State that a call returned, not {type(state).__name__}")
+    if len(state.seen) != len(x):
+        raise FovealError(f"x has {len(x)} rows, but the state has {len(state.seen)}")
 
 
 @dataclass(frozen=True)
@@ -133,8 +148,8 @@ def check_tokens(x: Tensor, mask: Tensor | None = None) -> None:
 def begin(x: Tensor, state: State | None, mask: Tensor | None) -> tuple[Packing, Tensors, Span]:
     """Checks a call's arguments, and lays out its tokens."""
     packing = Packing.of(x, mask)
-    state = state or State((0,) * len(x), {})
-    state.check_rows(x)
+    state = State((0,) * len(x), {}) if state is None else state
+    check_state(state, x)
     return packing, state.tensors, Span(state.seen, packing.counts, x.shape[1], x.device)
 
 
@@ -151,6 +166,8 @@ class CausalLayer(nn.Module):
         """
         packing, past, span = begin(x, state, mask)
         y, tensors = self.mix(packing.pack(x), past, span)
+        if state is not None:
+            state.check_names(tensors.keys())
         return packing.unpack(y), State(span.ends, tensors)
 
     def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:

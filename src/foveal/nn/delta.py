@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus, threshold
 
 from foveal.errors import FovealError
+from foveal.nn.precision import without_autocast
 from foveal.ops.checks import check_count
 
 
@@ -44,7 +45,7 @@ def gated_delta_rule(
         x.to(dtype).flatten(0, 1)
         for x in (q.unflatten(1, (heads, -1)), k, v, log_decay, beta, state)
     )
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         if size == 1:
             y, state = _recurrent(q * scale, k, v, log_decay, beta, state, erase)
         else:

@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from foveal.errors import FovealError
-from foveal.nn.causal import State, check_tokens
+from foveal.nn.causal import State, check_state, check_tokens
 from foveal.nn.delta import DeltaGates, gated_delta_rule
 from foveal.nn.heads import Heads
+from foveal.nn.precision import unit
 
 
 class FrameAttention(nn.Module):
@@ -75,12 +75,12 @@ class FrameAttention(nn.Module):
             dtype = torch.promote_types(x.dtype, torch.float32)
             memory = x.new_zeros(len(x), *self.k_map.shape, dtype=dtype)
             return State((0,) * len(x), {"memory": memory})
-        if len(state.seen) != len(x):
-            raise FovealError(f"x has {len(x)} rows, but the state has {len(state.seen)}")
+        check_state(state, x)
+        state.check_names({"memory"})
         return state
 
     def _feature(self, x: Tensor, mapping: Tensor, positions: Tensor) -> Tensor:
-        return normalize(self.heads.rotate(x @ mapping, positions), dim=-1, eps=1e-6)
+        return unit(self.heads.rotate(x @ mapping, positions))
 
     def _read(self, x: Tensor, real: Tensor, positions: Tensor, memories: Tensor) -> Tensor:
         """`memories` is [batch, frames, KV heads, head_dim, head_dim]."""

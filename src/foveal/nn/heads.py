@@ -10,18 +10,16 @@ from foveal.ops.checks import check_count
 class Rotary(nn.Module):
     """RoPE (Su et al., 2021) as Llama lays it out: channel i turns with channel i + width / 2."""
 
-    frequencies: Tensor
-
     def __init__(self, frequencies: Tensor, gain: float = 1.0) -> None:
         super().__init__()
-        # As bits, which `module.half()` leaves alone: rounded frequencies ruin far positions.
-        bits = frequencies.detach().float().view(torch.int32)
-        self.register_buffer("frequencies", bits.clone(), persistent=False)
-        self.gain = gain
+        # Not a buffer: `half()` would round it, which ruins far positions, and `to_empty` lose it.
+        self._frequencies, self.gain = frequencies.detach().float().clone(), gain
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turns x [batch, heads, tokens, head_dim] to `positions` [batch, tokens]."""
-        angles = positions[:, None, :, None] * self.frequencies.view(torch.float32)
+        if self._frequencies.device != x.device and not x.is_meta:
+            self._frequencies = self._frequencies.to(x.device)
+        angles = positions[:, None, :, None] * self._frequencies.to(x.device)
         cos, sin = (angles.cos() * self.gain).to(x.dtype), (angles.sin() * self.gain).to(x.dtype)
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
@@ -69,19 +67,20 @@ class Heads(nn.Module):
         self.k_norm: nn.Module = nn.Identity()
         self.rotary = None
         if rope is not None:
-            self.rotary = Rotary(1 / rope ** (torch.arange(0, head_dim, 2).float() / head_dim))
+            channels = torch.arange(0, head_dim, 2, device="cpu").float()
+            self.rotary = Rotary(1 / rope ** (channels / head_dim))
 
     def queries(self, x: Tensor) -> Tensor:
         """[batch, tokens, dim] to [batch, heads, tokens, head_dim], before RoPE."""
-        normed: Tensor = self.q_norm(self.split(self.q_proj(x)))
+        normed: Tensor = self.q_norm(self._project(self.q_proj, x))
         return normed
 
     def keys(self, x: Tensor) -> Tensor:
-        normed: Tensor = self.k_norm(self.split(self.k_proj(x)))
+        normed: Tensor = self.k_norm(self._project(self.k_proj, x))
         return normed
 
     def values(self, x: Tensor) -> Tensor:
-        return self.split(self.v_proj(x))
+        return self._project(self.v_proj, x)
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         turned: Tensor = x if self.rotary is None else self.rotary(x, positions)
@@ -104,3 +103,8 @@ class Heads(nn.Module):
         positions = torch.arange(q.shape[2], device=q.device)[None]
         q, k = self.rotate(q, positions), self.rotate(k, positions)
         return q * self.scale @ self.repeat(k).mT, positions <= positions.T
+
+    def _project(self, projection: nn.Module, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.dim:
+            raise FovealError(f"x is {x.shape[-1]} wide, but the layer's dim is {self.dim}")
+        return self.split(projection(x))

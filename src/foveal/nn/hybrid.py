@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, silu
+from torch.nn.functional import silu
 
+from foveal.errors import FovealError
 from foveal.nn.attention import Attention
 from foveal.nn.causal import CausalLayer, Span, Tensors, check_tokens
 from foveal.nn.convolution import ShortConvolution
 from foveal.nn.delta import DeltaGates, gated_delta_rule
 from foveal.nn.heads import Heads
+from foveal.nn.precision import unit
 from foveal.ops.checks import check_count
 
 
@@ -58,8 +60,8 @@ class GatedDeltaNet(CausalLayer):
             kept[name] = span.latest(joined, convolution.size - 1)
             return silu(convolution(joined, span.length))
 
-        q = normalize(convolved("queries", heads.queries(x), self.q_conv), dim=-1, eps=1e-6)
-        k = normalize(convolved("keys", heads.keys(x), self.k_conv), dim=-1, eps=1e-6)
+        q = unit(convolved("queries", heads.queries(x), self.q_conv))
+        k = unit(convolved("keys", heads.keys(x), self.k_conv))
         v = convolved("values", heads.values(x), self.v_conv)
         x = x * self.input_scale
         log_decay, beta = (self.gates(x) * span.real[:, None, :, None]).unbind(-1)
@@ -70,8 +72,8 @@ class GatedDeltaNet(CausalLayer):
     def scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For attention transfer: logits, √d · cosine without the decay, and the causal mask."""
         heads, length = self.heads, x.shape[1]
-        q = normalize(silu(self.q_conv(heads.queries(x), length)), dim=-1, eps=1e-6)
-        k = normalize(silu(self.k_conv(heads.keys(x), length)), dim=-1, eps=1e-6)
+        q = unit(silu(self.q_conv(heads.queries(x), length)))
+        k = unit(silu(self.k_conv(heads.keys(x), length)))
         steps = torch.arange(length, device=x.device)
         return q * heads.head_dim**0.5 @ heads.repeat(k).mT, steps <= steps[:, None]
 
@@ -80,6 +82,8 @@ def hybrid_layers(
     heads: Iterable[Heads], *, window: int, sinks: int = 0, every: int = 4
 ) -> list[CausalLayer]:
     """A layer around each of `heads`: `Attention` at 0, `every`, ..., and else `GatedDeltaNet`."""
+    if isinstance(heads, Heads):
+        raise FovealError("give one Heads for each layer, in a list")
     check_count("window", window, 1)
     check_count("every", every, 1)
     return [

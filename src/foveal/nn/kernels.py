@@ -17,6 +17,7 @@ from torch import Tensor
 from foveal.errors import FovealError
 from foveal.nn.causal import CausalLayer, Span, Tensors
 from foveal.nn.heads import Heads
+from foveal.nn.precision import widened, without_autocast
 
 Kernel = Literal["softmax", "sparsemax", "biweight", "triweight", "relu", "relumax"]
 
@@ -64,11 +65,6 @@ def check_scores(scores: Tensor) -> None:
         )
 
 
-def widened(x: Tensor) -> Tensor:
-    """In float32 at least."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def kernel_weights(scores: Tensor, kernel: Kernel) -> Tensor:
     """Weights [..., keys] that sum to 1. A score of -inf hides its key; a row of those gives zeros.
 
@@ -90,14 +86,15 @@ def regress(q: Tensor, k: Tensor, v: Tensor, span: Span, kernel: Kernel, first: 
     """Causal attention of scaled queries to the joined keys, from position `first` on."""
     remembered = k.shape[2] - span.length
     ours, theirs = span.positions()[:, None, None, :, None], span.positions(remembered)
-    q = q.unflatten(1, (k.shape[1], -1))  # [batch, KV heads, group, tokens, head_dim]
+    q, k = widened(q).unflatten(1, (k.shape[1], -1)), widened(k)  # q: [batch, KV heads, group, ...]
     outputs = []
     for start in range(0, span.length, QUERIES):
         rows, columns = slice(start, start + QUERIES), slice(remembered + start + QUERIES)
         places = theirs[:, None, None, None, columns]
         hidden = (places < first) | (places > ours[:, :, :, rows])
-        scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, rows], k[:, :, columns])
-        weights = kernel_weights(scores.masked_fill(hidden, -torch.inf), kernel)
+        with without_autocast(q):
+            scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, rows], k[:, :, columns])
+        weights = kernel_weights(scores.masked_fill(hidden, -torch.inf), kernel).to(v.dtype)
         outputs.append(torch.einsum("bhgqk,bhkd->bhgqd", weights, v[:, :, columns]))
     return torch.cat(outputs, dim=3).flatten(1, 2)
 

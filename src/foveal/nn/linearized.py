@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from foveal.errors import FovealError
-from foveal.nn.attention import Pair, earliest
+from foveal.nn.attention import Pair, band_mask, earliest
 from foveal.nn.causal import CausalLayer, Span, Tensors, check_tokens
 from foveal.nn.convolution import ShortConvolution, last
 from foveal.nn.delta import DeltaGates, gated_delta_rule
 from foveal.nn.heads import Heads
+from foveal.nn.precision import unit, without_autocast
 from foveal.ops.checks import check_count
 
 
@@ -79,7 +80,7 @@ class LinearizedAttention(CausalLayer):
 
     def mix(self, x: Tensor, past: Tensors, span: Span) -> tuple[Tensor, Tensors]:
         heads, length, window, tail = self.heads, span.length, self.window, self.k_conv.size - 1
-        features = 2 * normalize(x - self.input_mean, dim=-1, eps=1e-6)
+        features = 2 * unit(x - self.input_mean)
         kept = {}
 
         def joined(name: str, new: Tensor, limit: int) -> Tensor:
@@ -97,8 +98,8 @@ class LinearizedAttention(CausalLayer):
         evicts = (span.real & (span.positions() >= window + self.sinks))[:, None, :, None]
         log_decay, beta = (last(gates[:, :, :-window], length) * evicts).unbind(-1)
         recalled, kept["memory"] = gated_delta_rule(
-            normalize(self.q_conv(q, length), dim=-1, eps=1e-6),
-            normalize(self.k_conv(k[:, :, :-window], length), dim=-1, eps=1e-6),
+            unit(self.q_conv(q, length)),
+            unit(self.k_conv(k[:, :, :-window], length)),
             self.v_conv(v[:, :, :-window], length),
             log_decay,
             beta,
@@ -115,8 +116,8 @@ class LinearizedAttention(CausalLayer):
     def scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For attention transfer: the state's logits, √d · cosine, and the keys that it holds."""
         heads, length = self.heads, x.shape[1]
-        q = normalize(self.q_conv(heads.queries(x), length), dim=-1, eps=1e-6)
-        k = normalize(self.k_conv(heads.keys(x), length), dim=-1, eps=1e-6)
+        q = unit(self.q_conv(heads.queries(x), length))
+        k = unit(self.k_conv(heads.keys(x), length))
         steps = torch.arange(length, device=x.device)
         held = (steps >= self.sinks) & (steps <= steps[:, None] - self.window)
         return q * heads.head_dim**0.5 @ heads.repeat(k).mT, held
@@ -133,7 +134,8 @@ class LinearizedAttention(CausalLayer):
             for name, x in (("sink_keys", k), ("sink_values", v))
         }
         first = sinks["sink_keys"], sinks["sink_values"]
-        return *_banded_with_mass(q, k, v, span, self.window, first), sinks
+        with without_autocast(q):
+            return *_banded_with_mass(q, k, v, span, self.window, first), sinks
 
 
 def _banded_with_mass(
@@ -152,9 +154,7 @@ def _banded_with_mass(
     steps = torch.arange(reach, device=q.device)
     origins = span.positions()[:, None, ::size, None, None]
     ours, theirs = origins + steps[:size, None], origins + steps - (window - 1)
-    near = (theirs >= 0) & (theirs <= ours) & (theirs > ours - window)
-    left = torch.arange(sinks[0].shape[2], device=q.device) <= ours - window
-    hidden = ~torch.cat([near, left], dim=4)[:, :, :, None]
+    hidden = ~band_mask(ours, theirs, window, sinks)[:, :, :, None]
 
     # [batch, KV heads, blocks, group, size, head_dim], so that a group shares its keys.
     q = pad(q, (0, 0, 0, spare)).unflatten(2, (-1, size)).unflatten(1, (k.shape[1], -1))

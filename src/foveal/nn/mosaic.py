@@ -6,11 +6,12 @@ values of the blend and the scales are reconstructed, and the chunked sum and ca
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from foveal.nn.causal import CausalLayer, Span, Tensors, take
 from foveal.nn.heads import Heads
-from foveal.nn.kernels import Kernel, check_kernel, regress, widened
+from foveal.nn.kernels import Kernel, check_kernel, regress
+from foveal.nn.precision import unit, widened, without_autocast
 
 CHUNK = 32
 
@@ -58,11 +59,12 @@ class MemoryMosaic(CausalLayer):
         def after_last(name: str, new: Tensor) -> Tensor:
             return span.join(past.get(name, torch.zeros_like(new[:, :, :1])), widened(new))
 
-        sums = leaky_sum(after_last("last_sum", k), widened(self.log_rate).exp())
+        with without_autocast(x):
+            sums = leaky_sum(after_last("last_sum", k), widened(self.log_rate).exp())
         plain = after_last("last_value", v)
-        contexts = (normalize(sums, dim=-1) * self.log_key_scale.exp()).to(k.dtype)
+        contexts = (unit(sums) * self.log_key_scale.exp()).to(k.dtype)
         blended = plain[:, :, :-1] + self.blend * plain.diff(dim=2)
-        blended = (normalize(blended, dim=-1) * self.log_value_scale.exp()).to(v.dtype)
+        blended = (unit(blended) * self.log_value_scale.exp()).to(v.dtype)
         # Token t completes the pair of t - 1, so that pair is filed at t, and position 0 has none.
         k = span.join(past.get("keys"), contexts[:, :, :-1])
         v = span.join(past.get("values"), blended)

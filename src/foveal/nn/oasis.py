@@ -17,7 +17,8 @@ from foveal.errors import FovealError
 from foveal.nn.attention import Attention, visible
 from foveal.nn.causal import CausalLayer, Span, State, Tensors, begin
 from foveal.nn.heads import Heads
-from foveal.nn.kernels import check_scores, widened
+from foveal.nn.kernels import check_scores
+from foveal.nn.precision import widened
 from foveal.ops.checks import check_count
 
 

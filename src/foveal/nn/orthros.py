@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from foveal.errors import FovealError
 from foveal.nn.attention import banded, check_window, dense
-from foveal.nn.causal import CausalLayer, Packing, Span, State, Tensors, take
+from foveal.nn.causal import CausalLayer, Packing, Span, State, Tensors, check_state, take
 from foveal.nn.heads import Heads
 from foveal.ops.checks import check_count
 
@@ -61,7 +61,7 @@ class OrthrosAttention(CausalLayer):
         `mask` is those tokens' part of the base stream's.
         """
         packing, heads = Packing.of(x, mask), self.heads
-        state.check_rows(x)
+        check_state(state, x)
         starts = tuple(seen - n for seen, n in zip(state.seen, packing.counts, strict=True))
         if min(starts) < 0:
             raise FovealError("the output stream is ahead; call the layer on the base stream first")

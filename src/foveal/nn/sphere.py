@@ -14,8 +14,9 @@ from foveal.nn.heads import Heads
 from foveal.ops.checks import check_count
 
 
-def sphere_points(latitude: Tensor, longitude: Tensor) -> Tensor:
+def sphere_points(latitude: Tensor | float, longitude: Tensor | float) -> Tensor:
     """Unit vectors [..., 3] from angles in degrees, which broadcast. z points north."""
+    latitude, longitude = torch.as_tensor(latitude), torch.as_tensor(longitude)
     if (latitude.abs() > 90.001).any():  # Radians, converted, can overshoot.
         raise FovealError("latitude must be from -90 to 90 degrees; is it longitude or colatitude?")
     up, east = torch.broadcast_tensors(latitude.deg2rad(), longitude.deg2rad())
