@@ -101,7 +101,8 @@ def compare(conversion: Conversion, tokens: int, weights: str, progress: Progres
         window = _window_of_size(source, after.cache_bytes, recipe.sinks)
     control = Recipe("window", window, recipe.sinks).apply(source.plain_model())
     return Comparison(
-        *passages.shape,
+        passages=len(passages),
+        passage_tokens=passages.shape[1],
         context_tokens=len(context),
         needles=len(needles),
         reach=recipe.window + recipe.sinks,

@@ -65,7 +65,7 @@ class Conversion:
                 with tensorfile.read(self.folder / converted.FILE, CONVERSION) as file:
                     self.losses = file.fields["losses"]
             else:
-                teacher.to(device)  # type: ignore[arg-type]
+                teacher.to(device)
                 trainer = Trainer(teacher, self.recipe, self.schedule, self.corpus.training)
                 if checkpoint.exists():
                     with _starting_over():

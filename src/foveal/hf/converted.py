@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from foveal.errors import FovealError
 from foveal.formats import CONVERSION
@@ -83,7 +83,7 @@ def save(
     """`original` is the float32 model before conversion. Neither model is of use afterwards."""
     recipe = getattr(student.config, _MARK)
     setattr(original.config, _MARK, recipe)
-    original.to(_narrowest(original)).save_pretrained(folder, variant=BACKBONE)  # type: ignore[arg-type]
+    original.to(_narrowest(original)).save_pretrained(folder, variant=BACKBONE)
     fields = {"recipe": recipe, **notes}
     tensorfile.write(folder / FILE, CONVERSION, fields, learned(student), durable=True)
     for path in folder.glob("*.safetensors"):  # They start as their owner's alone.

@@ -120,8 +120,7 @@ def banded(
     q = pad(q, (0, 0, 0, spare)).unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
     k, v = map(bands, (k, v), sinks or (None, None))
     y = sdpa(q, k, v, mask.flatten(0, 1)[:, None], scale=scale, enable_gqa=True)
-    y = y.unflatten(0, (batch, blocks)).transpose(1, 2)
-    return y.flatten(2, 3)[:, :, :length]
+    return torch.unflatten(y, 0, (batch, blocks)).transpose(1, 2).flatten(2, 3)[:, :, :length]
 
 
 def _block_by_block(

@@ -47,7 +47,7 @@ def attend_in_groups(
         shifts[group] = written + load * torch.arange(len(group), device=device) - starts[group]
         written += load * len(group)
     places = order.argsort() + shifts[routes]
-    return torch.cat(outputs).index_select(0, places).unflatten(0, (batch, heads, -1))
+    return torch.unflatten(torch.cat(outputs).index_select(0, places), 0, (batch, heads, -1))
 
 
 def _groups(loads: Tensor, most: int) -> Iterator[tuple[Tensor, int]]:
@@ -63,4 +63,4 @@ def _groups(loads: Tensor, most: int) -> Iterator[tuple[Tensor, int]]:
 
 def _rows(x: Tensor, index: Tensor) -> Tensor:
     """Of x [rows, width], those in `index` [experts, n], as [experts, 1, n, width]."""
-    return x.index_select(0, index.flatten()).unflatten(0, index.shape)[:, None]
+    return torch.unflatten(x.index_select(0, index.flatten()), 0, index.shape)[:, None]

@@ -87,7 +87,7 @@ class Heads(nn.Module):
         return turned
 
     def split(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(x, -1, (-1, self.head_dim)).transpose(1, 2)
 
     def merge(self, y: Tensor) -> Tensor:
         """[batch, heads, tokens, head_dim] to [batch, tokens, dim]."""
