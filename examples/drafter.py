@@ -61,7 +61,8 @@ def main() -> None:
         if fixed and args.save:
             drafter.save(args.save)
         results[name] = rows = measure_drift(drafter, model, texts, start=PROMPT, depth=DEPTH)
-        print(f"{name}: {1 + sum(row.accepted for row in rows):.2f} tokens a pass")
+        right = sum(row.accepted for row in rows)
+        print(f"{name}: of {DEPTH} drafted tokens, {right:.2f} are accepted on average")
         print("depth       RMS   first  context  drafted  uniform  accepted")
         for depth, row in enumerate(rows, 1):
             shares = (row.first, row.context, row.drafted, row.even, row.accepted)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from foveal.decode.lookup import Lookup
 from foveal.engine.documents import Document
 from foveal.engine.prompt import build_prompt
 from foveal.ops.native import lib
@@ -206,10 +207,12 @@ def test_a_memory_budget(run, folder):
         assert cause in result.err[0]
 
 
-def test_drafts_are_counted_and_change_no_answer(run, folder):
+def test_drafts_are_counted_and_change_no_answer(run, folder, monkeypatch):
+    monkeypatch.setattr(Lookup, "guesses", lambda self: iter([(5, 1.0), (6, 1.0)]))
     Path("a.txt").write_text(prose(500))
     ask = ["ask", "a.txt", "-q", "Why?", "--model", folder, "--max-new-tokens", 20, "--json"]
     plain, drafted = run(*ask), run(*ask, "--draft", "lookup")
     assert json.loads(drafted.out)["answer"] == json.loads(plain.out)["answer"]
+    assert json.loads(drafted.out)["drafted_tokens"] == 2 * 18 + 1
     assert "drafted ones accepted" in drafted.err[-1]
     assert "drafted" not in plain.err[-1]

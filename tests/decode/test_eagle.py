@@ -6,13 +6,14 @@ import torch
 from safetensors.torch import load_file
 from scipy.stats import chisquare
 from torch.testing import assert_close
-from transformers import TextIteratorStreamer
+from transformers import DynamicCache, TextIteratorStreamer
 
 import foveal
 from foveal.decode import Drafter, measure_drift, speculate, speculative, train_drafter
 from foveal.decode.eagle import Following, Sizes
 from foveal.decode.eagle_training import Recording
 from foveal.errors import FovealError
+from foveal.hf.converted import Recipe
 from foveal.hf.taps import tapped
 
 from helpers.layers import rotated
@@ -98,7 +99,7 @@ def test_cached_drafting_equals_unrolling():
 
 
 @pytest.mark.usefixtures("eager_drafts")
-@pytest.mark.parametrize("wrap", [lambda model: model, enabled])
+@pytest.mark.parametrize("wrap", [lambda model: model, enabled, Recipe("orthros", 7, 2).apply])
 @pytest.mark.parametrize("kind", ["lookup", "drafter"])
 @pytest.mark.parametrize(
     "options", [{}, {"do_sample": True, "top_k": 3, "repetition_penalty": 1.2}]
@@ -131,7 +132,7 @@ def test_samples_follow_the_models_distribution():
     assert chisquare(counts).pvalue < 1e-4  # The test can tell distributions apart.
 
 
-def test_training_makes_drafts_that_are_accepted_as_measured(eager_drafts):
+def test_training_makes_drafts_that_are_accepted(eager_drafts):
     model = tiny(num_hidden_layers=4)
     texts = model.generate(tokens(4, 2), max_new_tokens=28)
     before = measure_drift(untrained(model), model, texts, start=4, depth=3)
@@ -144,6 +145,12 @@ def test_training_makes_drafts_that_are_accepted_as_measured(eager_drafts):
     model.register_forward_hook(lambda *_: passes.append(None))
     assert torch.equal(speculate(model, texts[:1, :4], draft=drafter, max_new_tokens=28), texts[:1])
     assert len(passes) < 16
+    following, ids, right = Following(drafter, model), texts[0].tolist(), []
+    for place, state in enumerate(Recording.of(model, texts[:1]).states[0, :-3], 1):
+        following.add(ids[place], state)
+        right.append(next(following.guesses())[0] == ids[place + 1])
+    measured = measure_drift(drafter, model, texts[:1], start=4, depth=3)[0].accepted
+    assert measured == pytest.approx(sum(right[3:]) / len(right[3:]))
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -156,6 +163,22 @@ def test_a_cache_is_reused_and_ends_as_generate_leaves_it():
     result = speculate(model, ids, cache=cache, max_new_tokens=12, eos_token_id=stop)
     assert torch.equal(result, model.generate(ids, max_new_tokens=12, eos_token_id=stop))
     assert torch.equal(cache.token_ids, result[:, :-1])
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_drafts_stop_at_the_last_position_and_leave_with_an_interruption():
+    model, ids = tiny("gpt2", max_position_embeddings=40), tokens(38)
+    drafter, stop = untrained(model), int(model.generate(ids, max_new_tokens=2)[0, -1])
+    options = {"draft": drafter, "max_new_tokens": 30, "attention_mask": None}
+    assert speculate(model, ids, eos_token_id=stop, **options)[0, -1] == stop
+
+    def interrupt(ids, scores):
+        raise KeyboardInterrupt
+
+    cache = DynamicCache()
+    with pytest.raises(KeyboardInterrupt):
+        speculate(model, ids[:, :9], cache=cache, logits_processor=[interrupt], **options)
+    assert cache.get_seq_length() == 8
 
 
 def test_version_1_opens_and_saving_keeps_everything(tmp_path):
@@ -172,6 +195,10 @@ def test_version_1_opens_and_saving_keeps_everything(tmp_path):
     [
         (lambda m: speculate(m, tokens(5, 2)), r"\[1, tokens\]"),
         (lambda m: speculate(m, tokens(2), attention_mask=torch.tensor([[0, 1]])), "padding"),
+        (lambda m: speculate(m, torch.tensor([[5, 0, 7]]), eos_token_id=9), "padding"),
+        (lambda m: speculate(m, tokens(2), attention_mask=torch.ones(1, 5)), "whole text"),
+        (lambda m: speculate(m, tokens(2), position_ids=tokens(2)), "not position_ids"),
+        (lambda m: train_drafter(m, Recording.of(tiny(vocab_size=200), tokens(5))), "another"),
         (lambda m: speculate(m, tokens(5), num_beams=2, max_new_tokens=2), "no beams"),
         (lambda m: speculate(m, tokens(5), draft="eagle"), "'lookup' or a Drafter"),
         (lambda m: speculate(m, tokens(5), stop_strings="a"), "tokenizer"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import foveal
+from foveal.decode import speculative, train_drafter
 from foveal.decode.speculative import Counts
 from foveal.engine.reader import Reader
 from foveal.engine.writing import write
@@ -11,6 +12,7 @@ from foveal.errors import FovealError
 from foveal.hf.sizes import index_bytes_read
 
 from helpers.models import LONGROPE, SMOL, VOCAB, tiny, tokens
+from helpers.text import prose
 
 
 def answer(model, prompt, temperature=0.0, proposer=None, counts=None):
@@ -56,6 +58,31 @@ def test_any_drafts_leave_the_answer_as_it_was(reload, family, changes, options,
     expected = answer(model, prompt, temperature)
     assert answer(model, prompt, temperature, HalfRight(expected), counts) == expected
     assert 5 < counts.accepted < counts.drafted
+
+
+def test_int8_logits_are_the_same_bit_for_bit(reload):
+    reader = Reader(reload(tiny(), weights="int8", threshold=0.01, cache_dtype=None))
+    list(reader.read(tokens(635)[0].tolist()))
+    draft = tokens(16)[0].tolist()
+    together = reader.extend(draft).logits[0]
+    reader.take_back(16)
+    assert torch.equal(torch.cat([reader.step(token) for token in draft]), together)
+
+
+@pytest.mark.pretrained
+def test_later_turns_and_the_store_are_as_without_drafts(folder, monkeypatch):
+    monkeypatch.setattr(speculative, "draft_cost", lambda model: 0)
+    drafter = train_drafter(foveal.load(folder), tokens(20), steps=1, words=8)
+    talks = []
+    for draft in (drafter, None):
+        session = foveal.Session(folder, foveal.Document("a", prose(2000)), draft=draft)
+        next(session.stream("Why?"))
+        session.ask("And?", max_new_tokens=3)
+        torch.manual_seed(0)
+        session.retry(max_new_tokens=3)
+        assert (session.turns[-1].drafted_tokens > 0) == (draft is not None)
+        talks.append([turn.text for turn in session.turns])
+    assert talks[0] == talks[1]
 
 
 def test_a_stop_token_inside_a_draft_ends_the_answer(reload):
@@ -105,5 +132,5 @@ def test_a_cache_that_cannot_be_cropped_warns_and_goes_without(tmp_path, tokeniz
 
 
 def test_another_kind_is_refused():
-    with pytest.raises(FovealError, match="eagle is neither"):
+    with pytest.raises(FovealError, match="'eagle' is neither"):
         foveal.Session(SMOL, draft="eagle")

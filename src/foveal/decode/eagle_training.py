@@ -22,6 +22,7 @@ _DECAY = 0.8  # Of a step's weight in the loss, as in EAGLE-3.
 class Recording:
     """What a model computed on passages, kept so that it runs once for any number of drafters."""
 
+    sizes: Sizes
     ids: Tensor  # [passages, tokens]
     states: Tensor  # bfloat16 [passages, tokens, 3, dim]
     likely: Tensor  # [passages, tokens, 16]: the next tokens, the likeliest first.
@@ -32,6 +33,10 @@ class Recording:
     def of(cls, model: Any, passages: Tensor) -> "Recording":
         """passages: token ids [count, tokens], without padding"""
         sizes = Sizes.of(model.config)
+        if not isinstance(passages, Tensor):
+            raise TypeError(f"passages must be a tensor, not {type(passages).__name__}")
+        if getattr(model.config, "word_embed_proj_dim", sizes.dim) != sizes.dim:
+            raise FovealError("a drafter needs a model whose embeddings are as wide as its layers")
         if passages.ndim != 2 or passages.dtype != torch.long or not passages.numel():
             raise FovealError(
                 f"passages must be int64 [count, tokens], not {passages.dtype} {[*passages.shape]}"
@@ -45,7 +50,7 @@ class Recording:
             top = logits.topk(min(_KEPT, logits.shape[-1]))
             chances = (top.values - logits.logsumexp(-1, keepdim=True)).exp()
             parts.append((ids, states.bfloat16(), top.indices, chances))
-        return cls(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        return cls(sizes, *(torch.cat(each) for each in zip(*parts, strict=True)))
 
 
 def _unrolled(
@@ -89,6 +94,8 @@ def train_drafter(
         raise FovealError(f"learning_rate must be a positive number, not {learning_rate!r}")
     recording = passages if isinstance(passages, Recording) else Recording.of(model, passages)
     _check_depth(depth, recording)
+    if recording.sizes != Sizes.of(model.config):
+        raise FovealError("the recording is of another model")
     drafter = _untrained(model, recording, words, fc_norm, norm_output)
     places = drafter.words.new_full((drafter.sizes.vocabulary,), -1)
     places[drafter.words] = torch.arange(len(drafter.words), device=places.device)

@@ -12,6 +12,7 @@ from foveal.decode.eagle import Drafter, Following
 from foveal.decode.lookup import Lookup
 from foveal.decode.speculative import Proposer, decode
 from foveal.errors import FovealError
+from foveal.hf.mixers import slots_of
 from foveal.hf.rewind import crop_to, is_croppable
 from foveal.hf.state import decoder_of
 
@@ -27,24 +28,37 @@ def proposer_for(
 
 
 class _Cached:
-    draft_room = sys.maxsize
+    """Refuses a model or a cache that cannot take drafts, before anything is read."""
 
     def __init__(self, model: PreTrainedModel, cache: Any) -> None:
-        self.model, self.cache = model, cache
+        self.model, self.cache = (
+            model,
+            DynamicCache(config=model.config) if cache is None else cache,
+        )
+        decoder = decoder_of(model)
+        self._window = getattr(decoder.config, "max_position_embeddings", None) or sys.maxsize
+        rope = getattr(decoder.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            raise FovealError(f"drafts would change the frequencies of {rope['rope_type']} RoPE")
+        for slot in slots_of(decoder):
+            slot.prepare(self.cache)
+        if not isinstance(self.cache, DynamicCache) or not is_croppable(self.cache):
+            raise FovealError("this model's cache cannot take drafted tokens back; use generate")
+
+    @property
+    def draft_room(self) -> int:
+        return max(self._window - self.cache.get_seq_length() - 1, 0)
 
     def extend(self, ids: Sequence[int], **options: Any) -> Any:
         tokens = torch.tensor([ids], device=self.model.device)
-        output = self.model(tokens, cache=self.cache, use_cache=True, **options)
-        rope = getattr(decoder_of(self.model).config, "rope_parameters", None) or {}
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            raise FovealError(f"drafts would change the frequencies of {rope['rope_type']} RoPE")
-        if not isinstance(self.cache, DynamicCache) or not is_croppable(self.cache):
-            raise FovealError("this model's cache cannot take drafted tokens back; use generate")
-        return output
+        return self.model(tokens, cache=self.cache, use_cache=True, **options)
 
     def take_back(self, count: int) -> None:
         if count:
             crop_to(self.cache, self.cache.get_seq_length() - count)
+
+    def keep(self, length: int) -> None:
+        self.take_back(max(self.cache.get_seq_length() - length, 0))
 
 
 def speculate(
@@ -57,10 +71,17 @@ def speculate(
     **options: Any,
 ) -> Tensor:
     """What `model.generate(input_ids, **options)` gives, in fewer passes. For one unpadded text."""
+    if not isinstance(input_ids, Tensor):
+        raise TypeError(f"input_ids must be a tensor, not {type(input_ids).__name__}")
     if input_ids.ndim != 2 or len(input_ids) != 1 or not input_ids.numel():
         raise FovealError(f"input_ids must be [1, tokens], not {list(input_ids.shape)}")
-    if not options.setdefault("attention_mask", torch.ones_like(input_ids)).all():
-        raise FovealError("drafts need a text without padding")
+    given = {name for name, value in options.items() if isinstance(value, Tensor)}
+    if others := sorted(
+        name for name in given - {"attention_mask"} if not name.endswith("_token_id")
+    ):
+        raise FovealError(f"drafts take no model input but input_ids, so not {others[0]}")
+    if "attention_mask" in given and options["attention_mask"].shape != input_ids.shape:
+        raise FovealError("drafts need the whole text as input_ids, also what the cache holds")
     config = options.get("generation_config") or model.generation_config
     # `generate` gives a custom loop neither its streamer nor its tokenizer.
     if strings := options.get("stop_strings", config.stop_strings):
@@ -80,22 +101,26 @@ def speculate(
     ) -> Tensor:
         if len(ids) > 1 or generation_config.return_dict_in_generate:
             raise FovealError("drafts give one sequence, as a tensor: no beams, and no dictionary")
-        cache = inputs.get("cache")
-        target = _Cached(model, DynamicCache(config=model.config) if cache is None else cache)
+        mask = inputs.get("attention_mask")  # `generate` may have inferred it from a pad token.
+        if mask is not None and not mask.all():
+            raise FovealError("drafts need a text without padding")
+        target = _Cached(model, inputs.get("cache"))
         prompt, most = ids[0].tolist(), generation_config.max_length - ids.shape[1]
-        target.take_back(max(target.cache.get_seq_length() - len(prompt) + 1, 0))
+        target.keep(len(prompt) - 1)
         if unread := prompt[target.cache.get_seq_length() : -1]:
             target.extend(unread, logits_to_keep=1)
         if streamer is not None:
             streamer.put(ids.cpu())
         sample = bool(generation_config.do_sample)
-        for token in decode(target, prompt, most, logits_processor, sample, proposer):
-            ids = torch.cat([ids, ids.new_tensor([[token]])], dim=1)
-            if streamer is not None:
-                streamer.put(ids[:, -1].cpu())
-            if stopping_criteria(ids, None).all():
-                break
-        target.take_back(target.cache.get_seq_length() - ids.shape[1] + 1)
+        try:
+            for token in decode(target, prompt, most, logits_processor, sample, proposer):
+                ids = torch.cat([ids, ids.new_tensor([[token]])], dim=1)
+                if streamer is not None:
+                    streamer.put(ids[:, -1].cpu())
+                if stopping_criteria(ids, None).all():
+                    break
+        finally:
+            target.keep(ids.shape[1] - 1)
         if streamer is not None:
             streamer.end()
         return ids

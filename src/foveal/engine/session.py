@@ -65,7 +65,7 @@ class Session:
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,
         memory: int | str | None = None,
-        draft: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | Drafter | None = None,
     ) -> None:
         if isinstance(documents, (str, os.PathLike, Document)):
             documents = [documents]
@@ -132,12 +132,12 @@ class Session:
         if not self._turns:
             self._read(opening)
 
-    def _open_draft(self, draft: str | os.PathLike[str]) -> Drafter | Literal["lookup"]:
+    def _open_draft(self, draft: str | os.PathLike[str] | Drafter) -> Drafter | Literal["lookup"]:
         if draft == "lookup":
             return "lookup"
-        if not Path(draft).is_dir():
-            raise FovealError(f"a draft is 'lookup' or a drafter's folder, and {draft} is neither")
-        drafter = Drafter.load(draft)
+        if not (isinstance(draft, Drafter) or (draft and Path(draft).is_dir())):
+            raise FovealError(f"a draft is 'lookup' or a drafter's folder; '{draft}' is neither")
+        drafter = draft if isinstance(draft, Drafter) else Drafter.load(draft)
         drafter.check_target(Sizes.of(self._checkpoint.config))
         return drafter
 
@@ -234,6 +234,8 @@ class Session:
         reason: Literal["stop", "length", "interrupted"] = "interrupted"
         counts, draft = Counts(), self._draft
         proposer = None if draft is None else proposer_for(draft, reader.model, prompt)
+        if proposer is not None:  # It may have the last of them read again.
+            cached = max(min(cached, len(prompt) - 1 - proposer.lead), 0)
         try:
             for token in write(reader, prompt, most, temperature, proposer, counts):
                 times.append(time.perf_counter())

@@ -217,8 +217,9 @@ def fuse(decoder: PreTrainedModel) -> None:
     decoder.register_forward_pre_hook(_start_pass, with_kwargs=True)
 
 
-def has_native_layers(decoder: nn.Module) -> bool:
-    return _STACK_KEY in vars(decoder)
+def can_tap(decoder: PreTrainedModel) -> bool:
+    recording = any(getattr(decoder.config, flag, False) for flag in _RECORDINGS)
+    return _STACK_KEY in vars(decoder) and not recording
 
 
 def why_not_fused(decoder: PreTrainedModel, state: State | None) -> str | None:

@@ -121,6 +121,10 @@ def layers_of(model: nn.Module) -> list[CausalLayer]:
     return [slot.layer for slot in slots_of(decoder_of(model))]
 
 
+def has_two_streams(model: nn.Module) -> bool:
+    return any(isinstance(layer, OrthrosAttention) for layer in layers_of(model))
+
+
 def heads_of(model: PreTrainedModel) -> list[Heads]:
     """Each attention's own modules, shared and not copied."""
     decoder: Any = decoder_of(model)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.hf.fused import TAPS_KEY, has_native_layers
+from foveal.hf.fused import TAPS_KEY, can_tap
+from foveal.hf.mixers import has_two_streams
 from foveal.hf.state import decoder_of
 
 
@@ -15,11 +16,12 @@ def tapped(model: nn.Module, layers: Sequence[int], call: Callable[..., Any]) ->
 
     Returns its output, and those layers' inputs as [batch, tokens, len(layers), dim].
     """
-    if has_native_layers(decoder_of(model)):
+    if can_tap(decoder_of(model)):
         states: Any = dict.fromkeys(layers)
         output = call(**{TAPS_KEY: states})
-        if all(state is not None for state in states.values()):
-            return output, torch.stack([states[layer] for layer in layers], dim=2)
     else:
         output = call(output_hidden_states=True)
-    return output, torch.stack([output.hidden_states[layer] for layer in layers], dim=2)
+        states = output.hidden_states
+    # In Orthros, the output stream follows the base stream. It has a row for each logit.
+    stop = -output.logits.shape[1] if has_two_streams(model) else None
+    return output, torch.stack([states[layer][:, :stop] for layer in layers], dim=2)
