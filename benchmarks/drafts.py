@@ -20,11 +20,19 @@ from foveal.engine.sample import reference_text
 from foveal.engine.writing import write
 from foveal.ops.attend import DEFAULT_THRESHOLD
 
+_BEGINNING = " ".join(reference_text().split(" ")[:12])
+# Each question, and how its answer starts: a small model does not copy unless it has begun to.
 QUESTIONS = {
-    "quotes": "Copy the first three paragraphs of the document, word for word.",
-    "explains": "What does the assert statement do?",
-    "invents": "Ignore the document. Write a short story about a lighthouse keeper and a storm.",
+    "copies": ("Copy the start of the document, word for word.", _BEGINNING),
+    "explains": ("What does the assert statement do?", ""),
+    "invents": ("Ignore the document. Describe a storm at sea.", "The wind rose at dusk, and"),
 }
+
+
+def repeated_share(prompt: list[int], new: list[int]) -> float:
+    """Of the answer's tokens, those that end a run of four which came before."""
+    runs = list(zip(*((prompt + new)[shift:] for shift in range(4)), strict=False))
+    return sum(runs.index(runs[-i]) < len(runs) - i for i in range(1, len(new) + 1)) / len(new)
 
 
 def draft_costs(reader: Reader, ids: list[int]) -> None:
@@ -52,7 +60,8 @@ def compare(runtime: Runtime, reader: Reader, prompt: list[int], args: argparse.
     new, drafts = answers["plain"], counts["drafts"]
     return (
         f"{len(new) / times['plain']:.1f} to {len(new) / times['drafts']:.1f} tokens/s, "
-        f"{times['plain'] / times['drafts']:.2f}x; {len(new)} tokens, {drafts.accepted} of "
+        f"{times['plain'] / times['drafts']:.2f}x; {len(new)} tokens, "
+        f"{repeated_share(prompt, new):.0%} repeated; {drafts.accepted} of "
         f"{drafts.drafted} drafted ones accepted; same answer: {new == answers['drafts']}\n"
         f"    {runtime.tokenizer.decode(new)[:160]!r}"
     )
@@ -63,15 +72,19 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--draft", default="lookup", help="or a drafter's folder")
     parser.add_argument("--characters", type=int, default=16000, help="of the document")
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     runtime = Runtime(args.model, "int8", DEFAULT_THRESHOLD, cache=False)
     reader = runtime.new_reader()
     document = foveal.Document("reference.txt", reference_text()[: args.characters])
-    prompts = {k: build_prompt(runtime.tokenizer, [document], q) for k, q in QUESTIONS.items()}
-    print(f"{args.model}, {len(prompts['quotes'])} tokens; {machine()}")
-    draft_costs(reader, prompts["quotes"])
+    encode = partial(runtime.tokenizer.encode, add_special_tokens=False)
+    prompts = {
+        kind: build_prompt(runtime.tokenizer, [document], question) + encode(start)
+        for kind, (question, start) in QUESTIONS.items()
+    }
+    print(f"{args.model}, {len(prompts['copies'])} tokens; {machine()}")
+    draft_costs(reader, prompts["copies"])
     for kind, prompt in prompts.items():
         print(f"{kind}: {compare(runtime, reader, prompt, args)}")
 

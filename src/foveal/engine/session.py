@@ -49,8 +49,8 @@ class Session:
 
     The weights load at the first question. What the model reads is kept in the prefix store;
     `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
-    that are read and their total. `memory` bounds the cache, as in `enable`. `draft` is "lookup" or a
-    drafter's folder, for the same answers in fewer passes. Use a session from one thread at a
+    that are read and their total. `memory` bounds the cache, as in `enable`. `draft` is "lookup" or
+    a drafter's folder, for the same answers in fewer passes. Use a session from one thread at a
     time.
     """
 
