@@ -25,7 +25,7 @@ _BEGINNING = " ".join(reference_text().split(" ")[:12])
 QUESTIONS = {
     "copies": ("Copy the start of the document, word for word.", _BEGINNING),
     "explains": ("What does the assert statement do?", ""),
-    "invents": ("Ignore the document. Describe a storm at sea.", "The wind rose at dusk, and"),
+    "strays": ("Never mind the document. How do I bake bread? List the steps.", ""),
 }
 
 
