@@ -1,0 +1,162 @@
+"""Best-of-Nash and Nash Mirror Descent, from "Inference-Time Nash Alignment" (arXiv 2609.08082).
+
+Pairwise preferences can be cyclic, so that no response is best. Both methods find a mixture of
+sampled responses that no response beats more than half the time.
+
+`preferences[i][j]` is the probability that response i beats response j when it is shown first.
+Averaging the two orders is ours, and the optimistic step of mirror descent is reconstructed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import permutations
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from foveal.decode.arrays import Floats, as_floats, one_each
+from foveal.decode.judges import check_causal
+from foveal.errors import FovealError
+from foveal.hf.chat import encode_chat
+from foveal.ops.checks import check_count
+
+Judge = Callable[[str, list[str], list[str]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class NashResult:
+    response: str  # Drawn from the mixture.
+    responses: list[str]  # The distinct samples.
+    mixture: Floats  # [responses]
+    preferences: Floats  # [responses, responses], as the judge gave them.
+
+
+def best_of_nash(preferences: ArrayLike | Tensor) -> Any:
+    """An equilibrium [n] of preferences [n, n], by linear programming.
+
+    It is a tensor for a tensor, and otherwise an array. Sample from it: its argmax can be beaten.
+    """
+    from scipy.optimize import linprog
+
+    margins = _margins(preferences)
+    count, largest = len(margins), margins.max()
+    if not largest:  # Every mixture is an equilibrium.
+        return _like(preferences, np.full(count, 1 / count))
+    # The variables are the mixture and the most that any response gains against it. The solver's
+    # tolerances are absolute, so a hesitant judge's margins are scaled up.
+    result = linprog(
+        np.append(np.zeros(count), 1),
+        A_ub=np.column_stack([margins / largest, -np.ones(count)]),
+        b_ub=np.zeros(count),
+        A_eq=[np.append(np.ones(count), 0)],
+        b_eq=[1],
+        bounds=[(0, None)] * count + [(None, None)],
+    )
+    if not result.success:
+        raise FovealError(f"the linear program failed ({result.message}); try nash_mirror_descent")
+    mixture = result.x[:count].clip(min=0)
+    return _like(preferences, mixture / mixture.sum())
+
+
+def nash_mirror_descent(
+    preferences: ArrayLike | Tensor, *, beta: float = 1.0, steps: int = 500
+) -> Any:
+    """An approximate equilibrium, as `best_of_nash` returns it, by optimistic self-play.
+
+    beta: the weight of the KL penalty on each step; smaller steps further
+    """
+    from scipy.special import softmax
+
+    if not isinstance(beta, Real) or not 0 < beta < math.inf:
+        raise FovealError(f"beta must be a positive number, not {beta!r}")
+    check_count("steps", steps, 1)
+    margins = _margins(preferences)
+    anchor, total = np.zeros((2, len(margins)))
+    mixture = softmax(anchor)
+    for _ in range(steps):
+        step = margins @ mixture / beta
+        anchor += step
+        mixture = softmax(anchor + step)  # Guesses that the next step will be like this one.
+        total += mixture
+    return _like(preferences, total / steps)
+
+
+def duality_gap(preferences: ArrayLike | Tensor, mixture: ArrayLike | Tensor) -> float:
+    """Twice the margin over one half by which the best reply beats the mixture; from 0 to 1."""
+    margins, weights = _margins(preferences), as_floats("mixture", mixture)
+    if weights.shape != (len(margins),) or weights.min() < 0 or abs(weights.sum() - 1) > 0.01:
+        raise FovealError(f"mixture must be {len(margins)} probabilities that sum to 1")
+    return max(0.0, 2 * float((margins @ weights).max() / weights.sum()))
+
+
+def generate_nash(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str,
+    judge: Judge,
+    *,
+    samples: int = 8,
+    solver: Callable[[Floats], Any] = best_of_nash,
+    **options: Any,
+) -> NashResult:
+    """Samples responses to a user's message, judges every ordered pair and draws from the mixture.
+
+    judge: takes the prompt and two lists of responses, and returns each first one's chance to win
+    options: for `generate`. All draws use PyTorch's generator, so `set_seed` repeats them.
+    """
+    check_causal(model)
+    check_count("samples", samples, 1)
+    if not isinstance(prompt, str):
+        raise FovealError(f"prompt must be one text, not {type(prompt).__name__}")
+    if isinstance(judge, PreTrainedModel) or not callable(judge):
+        raise FovealError(
+            "judge must be a function of a prompt and two lists of responses; "
+            "give a chat model as ChatJudge(model, its_tokenizer)"
+        )
+    if "num_return_sequences" in options or not options.get("do_sample", True):
+        raise FovealError("responses are always sampled; give their number as samples=")
+    ids = torch.tensor([encode_chat(tokenizer, [("user", prompt)])], device=model.device)
+    options |= {"do_sample": True, "num_return_sequences": samples}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)  # type: ignore[operator]
+    sequences = output if isinstance(output, Tensor) else output.sequences
+    texts = tokenizer.batch_decode(sequences[:, ids.shape[1] :], skip_special_tokens=True)
+    responses = list(dict.fromkeys(texts))  # Copies change no equilibrium, and cost judgements.
+    preferences = _judged(judge, prompt, responses)
+    mixture = as_floats("the solver's mixture", solver(preferences))
+    drawn = int(torch.multinomial(torch.from_numpy(mixture), 1))
+    return NashResult(responses[drawn], responses, mixture, preferences)
+
+
+def _judged(judge: Judge, prompt: str, responses: list[str]) -> Floats:
+    preferences = np.full((len(responses), len(responses)), 0.5)
+    if pairs := list(permutations(range(len(responses)), 2)):
+        rows, columns = zip(*pairs, strict=True)
+        wins = judge(prompt, [responses[i] for i in rows], [responses[j] for j in columns])
+        preferences[rows, columns] = one_each("judge", wins, len(pairs))
+    return preferences
+
+
+def _margins(preferences: ArrayLike | Tensor) -> Floats:
+    """Each chance of winning over both orders, less one half."""
+    matrix = as_floats("preferences", preferences)
+    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
+        raise FovealError(f"preferences must be a square matrix, not of shape {list(matrix.shape)}")
+    if matrix.min() < 0 or matrix.max() > 1:
+        raise FovealError(
+            f"preferences must be probabilities, but run from {matrix.min():g} to "
+            f"{matrix.max():g}; pass differences of scores through a sigmoid"
+        )
+    return (matrix - matrix.T) / 2
+
+
+def _like(preferences: object, mixture: Floats) -> Any:
+    if not isinstance(preferences, Tensor):
+        return mixture
+    dtype = torch.promote_types(preferences.dtype, torch.float32)
+    return torch.from_numpy(mixture).to(preferences.device, dtype)
