@@ -93,7 +93,7 @@ def test_an_offset_in_the_values_favours_no_beam():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_return_sequences": 3}, {"num_beams": 3}, {"do_sample": False, "num_beams": 2}],
+    [{}, {"num_return_sequences": 3}, {"num_beams": 7}, {"do_sample": False, "num_beams": 2}],
 )
 def test_the_scorer_sees_each_response_with_its_own_prompt(options):
     ids, spy = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]), Spy()

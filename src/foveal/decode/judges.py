@@ -180,9 +180,9 @@ def _window(model: PreTrainedModel) -> int:
 
 def _spellings(tokenizer: PreTrainedTokenizerBase, letter: str) -> list[int]:
     """The letter's tokens, with and without a space before it."""
-    tokens = {tokenizer.convert_tokens_to_ids(letter)}
-    tokens.update(tokenizer.encode(f" {letter}", add_special_tokens=False))
-    found = [t for t in tokens if isinstance(t, int) and tokenizer.decode([t]).strip() == letter]
+    spaced = tokenizer.encode(f" {letter}", add_special_tokens=False)
+    tokens = [t for t in {tokenizer.convert_tokens_to_ids(letter), *spaced} if isinstance(t, int)]
+    found = [token for token in tokens if str(tokenizer.decode([token])).strip() == letter]
     if not found:
         raise FovealError(f"the judge's tokenizer has no token for {letter}; use another judge")
     return found

@@ -69,11 +69,11 @@ def nash_mirror_descent(
 ) -> Any:
     """An approximate equilibrium, as `best_of_nash` returns it, by optimistic self-play.
 
-    beta: the weight of the KL penalty on each step; smaller steps further
+    beta: the weight of the KL penalty on each step; a smaller one takes longer steps
     """
     from scipy.special import softmax
 
-    if not isinstance(beta, Real) or not 0 < beta < math.inf:
+    if not isinstance(beta, (float, Real)) or not 0 < beta < math.inf:
         raise FovealError(f"beta must be a positive number, not {beta!r}")
     check_count("steps", steps, 1)
     margins = _margins(preferences)
@@ -89,10 +89,8 @@ def nash_mirror_descent(
 
 def duality_gap(preferences: ArrayLike | Tensor, mixture: ArrayLike | Tensor) -> float:
     """Twice the margin over one half by which the best reply beats the mixture; from 0 to 1."""
-    margins, weights = _margins(preferences), as_floats("mixture", mixture)
-    if weights.shape != (len(margins),) or weights.min() < 0 or abs(weights.sum() - 1) > 0.01:
-        raise FovealError(f"mixture must be {len(margins)} probabilities that sum to 1")
-    return max(0.0, 2 * float((margins @ weights).max() / weights.sum()))
+    margins = _margins(preferences)
+    return max(0.0, 2 * float((margins @ _mixture(mixture, len(margins))).max()))
 
 
 def generate_nash(
@@ -128,7 +126,7 @@ def generate_nash(
     texts = tokenizer.batch_decode(sequences[:, ids.shape[1] :], skip_special_tokens=True)
     responses = list(dict.fromkeys(texts))  # Copies change no equilibrium, and cost judgements.
     preferences = _judged(judge, prompt, responses)
-    mixture = as_floats("the solver's mixture", solver(preferences))
+    mixture = _mixture(solver(preferences), len(responses))
     drawn = int(torch.multinomial(torch.from_numpy(mixture), 1))
     return NashResult(responses[drawn], responses, mixture, preferences)
 
@@ -153,6 +151,14 @@ def _margins(preferences: ArrayLike | Tensor) -> Floats:
             f"{matrix.max():g}; pass differences of scores through a sigmoid"
         )
     return (matrix - matrix.T) / 2
+
+
+def _mixture(values: object, count: int) -> Floats:
+    weights = as_floats("a mixture", values)
+    if weights.shape != (count,) or weights.min() < 0 or abs(weights.sum() - 1) > 0.01:
+        raise FovealError(f"a mixture must be {count} probabilities that sum to 1")
+    weights /= weights.sum()
+    return weights
 
 
 def _like(preferences: object, mixture: Floats) -> Any:

@@ -57,9 +57,9 @@ class JunctionSteering(LogitsProcessor):
             )
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or not len(input_ids):
             raise FovealError("input_ids must be the tensor [batch, tokens] that generate will get")
-        if not isinstance(threshold, Real) or not threshold >= 0:
+        if not isinstance(threshold, (float, Real)) or not threshold >= 0:
             raise FovealError(f"threshold is an entropy of at least 0 nats, not {threshold!r}")
-        if not isinstance(weight, Real) or not math.isfinite(weight):
+        if not isinstance(weight, (float, Real)) or not math.isfinite(weight):
             raise FovealError(f"weight must be a finite number, not {weight!r}")
         check_count("top_k", top_k, 2)
         if prompts is None:
@@ -87,7 +87,7 @@ class JunctionSteering(LogitsProcessor):
 
     def threshold_for(self, share: float) -> float:
         """The threshold that `share` of the tokens seen so far would have reached."""
-        if not isinstance(share, Real) or not 0 <= share <= 1:
+        if not isinstance(share, (float, Real)) or not 0 <= share <= 1:
             raise FovealError(f"share must be from 0 to 1, not {share!r}")
         if not self._entropies:
             raise FovealError("no tokens were seen yet; first generate with threshold=math.inf")

@@ -67,7 +67,7 @@ def plan_temperatures(
     if draws is not None and budget > draws.min():
         warnings.warn(
             f"a budget of {budget} exceeds the {draws.min():.0f} samples behind some counts, so "
-            f"the held-out figures are extrapolated and overstate the gain; draw more samples",
+            f"the held-out figures are extrapolated and may overstate the gain; draw more samples",
             stacklevel=2,
         )
         draws = None
@@ -78,9 +78,10 @@ def plan_temperatures(
         order = np.random.default_rng(seed).permutation(questions)
         for fold in np.array_split(order, min(folds, questions)):
             for scores, x in zip(held_out, _choose(np.delete(logs, fold, 0), budget), strict=True):
-                exact = draws is None
-                failure = np.exp(logs[fold] @ x) if exact else _unbiased(hits[fold], draws[fold], x)
-                scores[fold] = 1 - failure
+                if draws is None:
+                    scores[fold] = 1 - np.exp(logs[fold] @ x)
+                else:
+                    scores[fold] = 1 - _unbiased(hits[fold], draws[fold], x)
     gains = held_out[1] - held_out[0]
 
     single, mixture = _choose(logs, budget)
@@ -145,7 +146,8 @@ def _relaxed(logs: Floats, budget: int) -> Floats:
         options={"maxiter": 100, "ftol": 1e-12},
     )
     shares: Floats = result.x.clip(min=1e-12)  # If it stopped early, the descent makes up for it.
-    return budget * shares / shares.sum()
+    shares *= budget / shares.sum()
+    return shares
 
 
 def _neighbours(relaxed: Floats, budget: int) -> Counts:
@@ -161,7 +163,8 @@ def _neighbours(relaxed: Floats, budget: int) -> Counts:
     steps = steps[steps.sum(1) == 0]
     found = np.tile(rounded, (1 + len(steps), 1))
     found[1:, used] += steps
-    return found[found.min(1) >= 0]
+    possible: Counts = found[found.min(1) >= 0]
+    return possible
 
 
 def _descend(logs: Floats, start: Counts) -> Counts:
