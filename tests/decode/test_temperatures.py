@@ -18,7 +18,8 @@ def plan_of(rates, budget, **options):
     return plan_temperatures(rates, None, range(len(rates[0])), budget=budget, **options)
 
 
-@pytest.mark.parametrize("seed", range(40))
+# Case 1159 needs the search around the rounded mixture, and 1397 the descent after it.
+@pytest.mark.parametrize("seed", [*range(20), 1159, 1397])
 def test_small_cases_match_enumeration(seed):
     rng = np.random.default_rng(seed)
     questions, size, budget = rng.integers([2, 1, 1], [12, 7, 8]).tolist()
