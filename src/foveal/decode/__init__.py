@@ -1,7 +1,26 @@
-"""Inference-time methods. docs/methods.md lists them."""
+"""Inference-time methods. docs/decoding.md lists them."""
 
 from foveal.decode.eagle import Drafter
 from foveal.decode.eagle_training import Drift, Recording, measure_drift, train_drafter
 from foveal.decode.generation import speculate
+from foveal.decode.judges import ChatJudge, RewardModel
+from foveal.decode.nash import best_of_nash, duality_gap, generate_nash, nash_mirror_descent
+from foveal.decode.steering import JunctionSteering
+from foveal.decode.temperatures import plan_temperatures
 
-__all__ = ["Drafter", "Drift", "Recording", "measure_drift", "speculate", "train_drafter"]
+__all__ = [
+    "ChatJudge",
+    "Drafter",
+    "Drift",
+    "JunctionSteering",
+    "Recording",
+    "RewardModel",
+    "best_of_nash",
+    "duality_gap",
+    "generate_nash",
+    "measure_drift",
+    "nash_mirror_descent",
+    "plan_temperatures",
+    "speculate",
+    "train_drafter",
+]
