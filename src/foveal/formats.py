@@ -13,5 +13,6 @@ CACHE = Format("foveal-cache", 1)  # What `Cache.save` writes.
 PREFIX = Format("foveal-prefix", 1)  # A segment in the prefix store.
 FORECAST = Format("foveal-forecast", 1)  # What `Forecast.save` writes.
 EXAMPLES = Format("foveal-examples", 1)  # What `ExampleMemory.save` writes.
+EXITS = Format("foveal-exits", 1)  # What `EarlyExit.save` writes.
 CONVERSION = Format("foveal-conversion", 1)  # What `foveal convert` adds to a model.
 TRAINING = Format("foveal-training", 1)  # Its checkpoint.

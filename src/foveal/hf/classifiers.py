@@ -1,0 +1,183 @@
+"""Runs a classifier's own forward pass, and lets rows of the batch leave between its layers."""
+
+import re
+import threading
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from foveal.errors import FovealError
+
+# In these, a layer's first argument is all that passes from the layer before, and nothing after
+# the layers remembers the batch's size. Modules cannot show that, hence a list.
+FAMILIES = (
+    *("bert", "camembert", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet"),
+    *("roberta", "xlm-roberta"),
+    *("beit", "deit", "dinov2", "dinov2_with_registers", "vit"),
+    *("convnext", "convnextv2", "mobilenet_v2", "resnet"),
+)
+_LAYER = re.compile(r"(encoder\.|transformer\.)?(stages\.\d+\.)?layers?\.\d+")
+_TASKS = ("ForSequenceClassification", "ForImageClassification")
+_SHARED = "rel_embeddings"  # DeBERTa's table, whose length may equal the batch's by chance.
+
+
+@dataclass(frozen=True)
+class Features:
+    """A layer's output, without a vision transformer's class and register tokens."""
+
+    values: Tensor  # float32 [rows, positions, channels]
+    mask: Tensor  # bool [rows, positions], False at padding
+    grid: tuple[int, int] | None  # An image's positions, row by row.
+
+    def pooled(self) -> Tensor:
+        """The mean over positions, [rows, channels]."""
+        shares = self.mask / self.mask.sum(1, keepdim=True)
+        return (shares[:, None].float() @ self.values)[:, 0]
+
+
+# Sees the features of the rows still running. Returns bool [rows], True for those that go on, or
+# None if all do.
+Visit = Callable[[Features], Tensor | None]
+
+
+class Classifier:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, PreTrainedModel):
+            raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+        _check_model(model)
+        self.model = model
+        modules = model.base_model.named_modules()
+        self.layers = [module for path, module in modules if _LAYER.fullmatch(path)]
+
+    @torch.no_grad()
+    def run(
+        self, inputs: Mapping[str, Any], depths: Collection[int], visit: Visit
+    ) -> Tensor | None:
+        """Calls `visit` after so many layers. Returns the logits of the rows that stay, if any."""
+        if self.model.training:
+            raise FovealError("the model is in training mode: call model.eval() first")
+        run = _Pass(self.model, inputs, visit)
+        with ExitStack() as hooks:
+            for depth, layer in enumerate(self.layers, 1):
+                if depth in depths:
+                    hooks.enter_context(layer.register_forward_hook(run.hook(run.leave)))
+                if depth > min(depths):
+                    narrow = run.hook(run.narrow)
+                    hooks.enter_context(layer.register_forward_pre_hook(narrow, with_kwargs=True))
+            widened = self.model.config.model_type == "modernbert"  # It pools by the whole mask.
+            if widened:
+                norm = self.model.base_model.get_submodule("final_norm")
+                hooks.enter_context(norm.register_forward_hook(run.hook(run.widen)))
+            try:
+                logits: Tensor = self.model(**{**inputs, "return_dict": True}).logits.float()
+            except _AllLeftError:
+                return None
+        return logits[run.rows] if widened else logits
+
+
+class _AllLeftError(Exception):
+    """Unwinds the model's forward pass, which has no other way out."""
+
+
+class _Pass:
+    def __init__(self, model: PreTrainedModel, inputs: Mapping[str, Any], visit: Visit) -> None:
+        main = _checked_input(model, inputs)
+        self.size, self.rows = len(main), torch.arange(len(main), device=main.device)
+        self._visit, self._thread = visit, threading.get_ident()
+        self._mask: Tensor | None = inputs.get("attention_mask")
+        self._grid: tuple[int, int] | None = None
+        if main.ndim == 4:
+            patch = getattr(model.config, "patch_size", 1)
+            height, width = (patch, patch) if isinstance(patch, int) else patch
+            self._grid = main.shape[2] // height, main.shape[3] // width
+
+    def hook(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Other threads may be using the model, and must not be touched."""
+        return lambda _, *call: method(*call) if threading.get_ident() == self._thread else None
+
+    def leave(self, _: Any, output: Any) -> Any:
+        hidden = output[0] if isinstance(output, tuple) else output
+        stay = self._visit(self._features(hidden))
+        if stay is None:
+            return None
+        self.rows = self.rows[stay]
+        if not len(self.rows):
+            raise _AllLeftError
+        return (hidden[stay], *output[1:]) if isinstance(output, tuple) else hidden[stay]
+
+    def narrow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model still passes the whole batch's masks and positions."""
+        if len(self.rows) == self.size:
+            return None
+        narrowed = {k: x if k == _SHARED else self._select(x) for k, x in kwargs.items()}
+        return (args[0], *map(self._select, args[1:])), narrowed
+
+    def widen(self, _: Any, hidden: Tensor) -> Tensor:
+        return hidden.new_zeros(self.size, *hidden.shape[1:]).index_copy(0, self.rows, hidden)
+
+    def _select(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._select, value))
+        batched = isinstance(value, Tensor) and value.ndim > 1 and len(value) == self.size
+        return value[self.rows] if batched else value
+
+    def _features(self, hidden: Tensor) -> Features:
+        grid = self._grid
+        if hidden.ndim == 4:
+            grid, hidden = (hidden.shape[2], hidden.shape[3]), hidden.flatten(2).mT
+        elif grid is not None:
+            hidden = hidden[:, -grid[0] * grid[1] :]
+        if self._mask is None:
+            mask = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
+        else:
+            mask = self._mask[self.rows].bool()
+        return Features(hidden.float(), mask, grid)
+
+
+def _check_model(model: PreTrainedModel) -> None:
+    name, config = type(model).__name__, model.config
+    if not any(kind.__name__.endswith(_TASKS) for kind in type(model).__mro__):
+        raise FovealError(
+            f"{name} is not a classifier: load it with AutoModel{_TASKS[0]} or AutoModel{_TASKS[1]}"
+        )
+    if config.model_type not in FAMILIES or getattr(config, "is_decoder", False):
+        raise FovealError(
+            f"rows cannot leave {name} early: pass an encoder of type {', '.join(FAMILIES)}"
+        )
+    if getattr(config, "conv_kernel_size", 0):
+        raise FovealError(f"this {name} has a convolution beside its layers: use DeBERTa V3")
+    if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
+        raise FovealError(
+            f"exits choose one class of two or more: pass a single-label classifier, not one with "
+            f"num_labels={config.num_labels} and problem_type={config.problem_type!r}"
+        )
+
+
+def _checked_input(model: PreTrainedModel, inputs: Mapping[str, Any]) -> Tensor:
+    if model.config._attn_implementation == "flex_attention":
+        raise FovealError(
+            "rows cannot leave a block mask: use model.set_attn_implementation('sdpa')"
+        )
+    name = model.main_input_name
+    image = name == "pixel_values"
+    main, mask = inputs.get(name), inputs.get("attention_mask")
+    if not isinstance(main, Tensor) or main.ndim != (4 if image else 2) or not main.numel():
+        shape = "[batch, channels, height, width]" if image else "[batch, tokens]"
+        raise FovealError(
+            f"{name} must be a tensor {shape} that is not empty: pass what the model's "
+            f"{'image processor' if image else 'tokenizer'} gives with return_tensors='pt'"
+        )
+    if mask is None:
+        return main
+    if image:
+        raise FovealError("exits pool every patch of an image: leave out attention_mask")
+    if not isinstance(mask, Tensor) or mask.shape != main.shape or not mask.bool().any(1).all():
+        raise FovealError(
+            f"attention_mask must be a tensor {list(main.shape)} with a token in every row"
+        )
+    return main
