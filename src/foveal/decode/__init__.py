@@ -2,6 +2,7 @@
 
 from foveal.decode.eagle import Drafter
 from foveal.decode.eagle_training import Drift, Recording, measure_drift, train_drafter
+from foveal.decode.exits import EarlyExit, ExitResult
 from foveal.decode.generation import speculate
 from foveal.decode.judges import ChatJudge, RewardModel
 from foveal.decode.nash import best_of_nash, duality_gap, generate_nash, nash_mirror_descent
@@ -12,6 +13,8 @@ __all__ = [
     "ChatJudge",
     "Drafter",
     "Drift",
+    "EarlyExit",
+    "ExitResult",
     "JunctionSteering",
     "Recording",
     "RewardModel",
