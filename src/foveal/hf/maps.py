@@ -1,13 +1,14 @@
-"""Shows each attention call of a transformers model to a function, which may change its map."""
+"""Shows each attention call of a model to a function: `run` may change its map, `watch` not."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
@@ -25,6 +26,7 @@ class Map:
     key: Tensor  # [batch, KV heads, keys, head_dim]
     scale: float
     visible: Tensor | None  # Bool, broadcastable to `shape`.
+    bias: Tensor | None = None  # Added to the logits. Only `watch` fills it in.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,9 +36,26 @@ class Map:
         """[batch, heads, queries, keys], without masks or position bias."""
         return self.query * self.scale @ _repeated(self.key, self.shape[1]).mT
 
+    def weights(self, item: int, rows: Tensor) -> Tensor:
+        """The softmax of some queries of one item in the batch: float32 [heads, rows, keys]."""
+        rows = rows.to(self.query.device)
+        query, key = self.query[item, :, rows].float() * self.scale, self.key[item].float()
+        grouped = query.reshape(len(key), -1, query.shape[-1])  # So that no key is repeated.
+        logits = (grouped @ key.mT).view(len(query), len(rows), -1)
+        if self.bias is not None:
+            logits += self._rows_of(self.bias, item, rows)
+        if self.visible is not None:
+            logits.masked_fill_(~self._rows_of(self.visible, item, rows), -torch.inf)
+        return logits.softmax(-1)
+
+    def _rows_of(self, mask: Tensor, item: int, rows: Tensor) -> Tensor:
+        batch, _, queries, keys = self.shape
+        heads = mask.shape[-3] if mask.ndim > 2 else 1
+        return mask.expand(batch, heads, queries, keys)[item, :, rows]
+
     def to(self, like: Tensor) -> "Map":
-        visible = None if self.visible is None else self.visible.to(like.device)
-        return Map(self.query.to(like), self.key.to(like), self.scale, visible)
+        visible, bias = (x if x is None else x.to(like.device) for x in (self.visible, self.bias))
+        return Map(self.query.to(like), self.key.to(like), self.scale, visible, bias)
 
 
 Visitor = Callable[[Map], Map]  # From a layer's own map to the one that it is to use.
@@ -59,14 +78,61 @@ def run(model: nn.Module, visitor: Visitor, /, *args: Any, **inputs: Any) -> Any
             "the backward pass would recompute attention without the teacher: "
             "call student.activation_checkpointing_disable()"
         )
-    with _implementation(model):
+    with _implementation(model, NAME):
         return model(*args, **inputs, **{VISITOR_KEY: visitor})
 
 
 @contextmanager
-def _implementation(model: Any) -> Iterator[None]:
+def watch(model: nn.Module, observer: Callable[[Map], None]) -> Iterator[None]:
+    """Shows `observer` each of this thread's calls to PyTorch's SDPA, which then runs as it is.
+
+    That reaches custom model code, which the registry does not. A transformers model that is set
+    to another implementation uses SDPA meanwhile, if it can; if not, `observer` sees nothing.
+    """
+    switch = (
+        isinstance(model, PreTrainedModel)
+        and model.config._attn_implementation != "sdpa"
+        and model._supports_sdpa
+        and model._can_set_attn_implementation()
+    )
+    with _implementation(model, "sdpa") if switch else nullcontext(), _Watching(observer):
+        yield
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self, observer: Callable[[Map], None]) -> None:
+        super().__init__()
+        self.observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is sdpa:
+            self.observer(_map_of_call(*args, **kwargs))
+        return func(*args, **kwargs)
+
+
+def _map_of_call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Map:
+    if is_causal:
+        attn_mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        return Map(query, key, scale, attn_mask)
+    return Map(query, key, scale, None, attn_mask)
+
+
+@contextmanager
+def _implementation(model: Any, name: str) -> Iterator[None]:
     before = _implementations(model.config)
-    model.set_attn_implementation(NAME)
+    model.set_attn_implementation(name)
     try:
         yield
     finally:
