@@ -135,7 +135,7 @@ def test_presets_and_overrides():
 def test_models_that_cannot_serve():
     def fill(model, **options):
         sampler = DiffusionSampler(order="attention")
-        sampler.generate(Denoiser(model, **options), holed(3, 0), max_new_tokens=2)
+        sampler.generate(Denoiser(model, **options), holed(7, 0), max_new_tokens=2)
 
     model = masked_lm()
     translator = copy.deepcopy(model)
@@ -147,6 +147,8 @@ def test_models_that_cannot_serve():
         (model.model, {"mask_token_id": MASK}, "load it with AutoModelForMaskedLM"),
         (translator, {}, "causal decoder"),
         (LLaDA(flash=True), {}, "turn off flash attention"),
+        (masked_lm("squeezebert"), {"mask_token_id": MASK}, "before the softmax"),
+        (masked_lm("longformer"), {"mask_token_id": MASK}, "not from token to token"),
     ]:
         with pytest.raises(FovealError, match=message):
             fill(broken, **options)

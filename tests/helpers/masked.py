@@ -19,6 +19,8 @@ FAMILIES = {
         **dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 1),
     },
     "mpnet": {},  # It has no SDPA.
+    "squeezebert": {"embedding_size": 32},  # Its attentions are logits.
+    "longformer": {"attention_window": 4},  # Its attentions are bands.
 }
 
 

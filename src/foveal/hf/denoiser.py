@@ -31,6 +31,7 @@ PRESETS = {
     "dream": Preset(151666, shift_logits=True, additive_mask=True, temperature=1.0, top_k=50),
 }
 LLADA_PLACEHOLDER = 50256  # Its config class's default mask id, which is an ordinary token.
+NO_MAPS = 'use order="confidence" without dynamic_threshold'
 
 
 class Layer(Protocol):
@@ -153,13 +154,12 @@ class Denoiser:
 
     def _observe(self, inputs: dict[str, Any], observer: Callable[[Layer], None]) -> Any:
         name, (batch, length), layers = type(self.model).__name__, inputs["input_ids"].shape, 0
-        advice = 'use order="confidence" without dynamic_threshold'
 
         def show(layer: Layer) -> None:
             nonlocal layers
             layers += 1
             if (*layer.shape[:1], *layer.shape[2:]) != (batch, length, length):
-                raise FovealError(f"{name}'s attention is not from token to token: {advice}")
+                raise FovealError(f"{name}'s attention is not from token to token: {NO_MAPS}")
             observer(layer)
 
         if self._calls_sdpa:
@@ -167,16 +167,19 @@ class Denoiser:
                 output = self.model(**inputs)
             if layers:
                 return output
-        hidden = f"{name} neither calls SDPA nor returns its attention: turn off flash attention, "
+        hidden = FovealError(
+            f"{name} neither calls SDPA nor returns its attention: "
+            f"turn off flash attention if it has it, or {NO_MAPS}"
+        )
         try:
             output = self.model(**inputs, output_attentions=True)
         except (TypeError, ValueError, NotImplementedError) as error:
-            raise FovealError(f"{hidden}or {advice}") from error
+            raise hidden from error
         for weights in getattr(output, "attentions", None) or ():
             if isinstance(weights, Tensor):
                 show(_Returned(weights))
         if not layers:
-            raise FovealError(f"{hidden}or {advice}")
+            raise hidden
         if self._calls_sdpa:
             self._calls_sdpa = False
             message = f"{name} does not call SDPA, so each pass keeps all of its attention maps"
@@ -193,7 +196,10 @@ class _Returned:
         return tuple(self.attention.shape)
 
     def weights(self, item: int, rows: Tensor) -> Tensor:
-        return self.attention[item, :, rows.to(self.attention.device)].float()
+        weights = self.attention[item, :, rows.to(self.attention.device)].float()
+        if (weights < 0).any():  # As in SqueezeBERT.
+            raise FovealError(f"the model returns its attention before the softmax: {NO_MAPS}")
+        return weights
 
 
 def _embeddings(model: nn.Module, side: str) -> Any:
