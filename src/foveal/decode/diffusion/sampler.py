@@ -170,7 +170,8 @@ class _Row:
     ) -> None:
         self.ids, self.mask_id, self.generator = ids, mask_id, generator
         masks = (ids == mask_id).nonzero()[:, 0]
-        self.blocks = list(masks.split(block_size or len(masks))) if len(masks) else []
+        blocks = masks.split(block_size or len(masks)) if len(masks) else ()
+        self.blocks: list[Tensor] = list(blocks)
         self.committed_at = torch.zeros_like(ids)
         self.passes, self.sent, self.length = 0, 0, len(ids)
 

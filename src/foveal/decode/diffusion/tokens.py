@@ -59,7 +59,7 @@ class Settings:
     def distribution(
         self, ids: Tensor, logits: Tensor, mask_token_id: int, processors: Sequence[Processor]
     ) -> Tensor:
-        """[masked, vocabulary], from a row's `ids`, [tokens], and logits of the same shape."""
+        """[masked, vocabulary], from a row's `ids`, [tokens], and its masks' logits."""
         banned = [mask_token_id, *_listed(self.suppress_tokens)]
         if max(banned) >= logits.shape[1]:
             raise FovealError(f"suppress_tokens must be below {logits.shape[1]}, the vocabulary")
