@@ -24,7 +24,7 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
 test: install
 	$(PYTEST) -m "not slow"
 
-# A Ray cluster, the server under load, and the examples.
+# A Ray cluster, the server under load, the examples and statistical tests.
 test-slow: install
 	$(PYTEST) -m slow
 

@@ -41,7 +41,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("foveal")
-    if name in ("convert", "memory", "nn"):
+    if name in ("convert", "decode", "memory", "nn"):
         return import_module(f"foveal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'foveal' has no attribute {name!r}")

@@ -4,7 +4,8 @@ import pytest
 from transformers import LlamaTokenizer
 
 from foveal.engine.documents import Document
-from foveal.engine.prompt import SYSTEM, build_prompt, encode_chat
+from foveal.engine.prompt import SYSTEM, build_prompt
+from foveal.hf.chat import encode_chat
 
 pytestmark = pytest.mark.pretrained
 
