@@ -12,6 +12,7 @@ from foveal.errors import FovealError
 from foveal.hf import maps
 
 from helpers.masked import MASK, VOCAB, Dream, LLaDA, holed, masked_lm
+from helpers.models import tiny
 
 PLACES = [torch.tensor([0, 3, 12]), torch.tensor([6, 7])]
 
@@ -154,3 +155,26 @@ def test_models_that_cannot_serve():
             fill(broken, **options)
     with pytest.raises(TypeError, match=r"expected Denoiser\(model\)"):
         DiffusionSampler().generate(model, holed(3, 1))
+
+
+def test_a_low_temperature_leaves_the_stopping_rule_in_force():
+    denoiser, ids = Denoiser(masked_lm("bert"), mask_token_id=MASK), holed(20, 9)
+    generate = DiffusionSampler(min_confidence=0.9).generate
+    greedy = generate(denoiser, ids, temperature=5.0, do_sample=False)
+    cold = generate(denoiser, ids, temperature=1e-5)
+    assert cold.passes == greedy.passes > 3
+    assert torch.equal(cold.sequences, greedy.sequences)
+    assert not torch.equal(generate(denoiser, ids, do_sample=True).sequences, greedy.sequences)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (tiny, "is causal"),
+        (lambda: masked_lm("bert").train(), "training mode"),
+        (lambda: masked_lm("convbert"), "sees its padding"),
+    ],
+)
+def test_models_that_would_be_silently_wrong_are_refused(make, message):
+    with pytest.raises(FovealError, match=message):
+        Denoiser(make(), mask_token_id=MASK)._check(two_rows())

@@ -263,3 +263,12 @@ def test_distilbert_leaves_early_and_points_at_the_opinion():
     assert result.depths.float().mean() < 4
     peaks = inputs["input_ids"].gather(1, result.maps[:, 0].argmax(1, keepdim=True))
     assert tokenizer.convert_ids_to_tokens(peaks[:, 0]) == ["wonderful", "dreadful"] * 2
+
+
+def test_autocast_reaches_the_model_but_not_the_heads():
+    model, inputs = classifier(), batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        exits = EarlyExit.fit(model, [inputs])
+    assert {head.weight.dtype for head in exits._heads.values()} == {torch.float32}
+    with pytest.raises(ValueError, match="rename 'label'"):
+        EarlyExit.fit(model, [inputs | {"label": torch.zeros(12)}])

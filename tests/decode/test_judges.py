@@ -2,7 +2,12 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DebertaV2Tokenizer,
+)
 
 from foveal.decode import ChatJudge, RewardModel
 from foveal.errors import FovealError
@@ -126,3 +131,25 @@ def test_bad_arguments(tokenizer, pieces):
     ]:
         with pytest.raises(FovealError, match=message):
             call()
+
+
+def test_independent_labels_get_no_softmax(pieces):
+    model = classifier("bert", pieces, num_labels=3, problem_type="multi_label_classification")
+    logits = model(**pieces(RESPONSES, padding=True, return_tensors="pt")).logits
+    values = RewardModel(model, pieces, label=1)(PROMPTS, RESPONSES)
+    torch.testing.assert_close(values, logits[:, 1].sigmoid().log())
+
+
+def test_a_unigram_tokenizer_keeps_text_as_text():
+    words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *"▁abq[]SEP"]
+    unigram = DebertaV2Tokenizer(vocab=[(word, -1.0) for word in words])
+    encoded = RewardModel(classifier("bert", unigram), unigram)._encode("q", "a[SEP]b [SEP]")
+    assert encoded["input_ids"].count(unigram.sep_token_id) == 2
+
+
+def test_roberta_gets_no_more_tokens_than_it_has_positions(pieces):
+    model = classifier("roberta", pieces, max_position_embeddings=20)
+    first, second = RewardModel(model, pieces)(
+        ["a", "a"], ["b " * 40 + "c", "d " + "b " * 40 + "c"]
+    )
+    assert first == pytest.approx(second)

@@ -179,3 +179,11 @@ def test_a_classifier_turns_smollm2_either_way(tokenizer):
         steering = JunctionSteering(scorer, tokenizer, ids)
         output = model.generate(ids, logits_processor=[steering], max_new_tokens=3)
         assert scorer([prompt], [tokenizer.decode(output[0, ids.shape[1] :])]).exp() > 0.9
+
+
+def test_a_later_turn_needs_its_own_processor():
+    model, ids = tiny(), tokens(5)
+    steering = steer(ids)
+    later = torch.cat([generate(model, ids, steering), tokens(3)], dim=1)
+    with pytest.raises(FovealError, match="make one for each batch"):
+        generate(model, later, steering)

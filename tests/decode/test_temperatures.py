@@ -87,7 +87,9 @@ def test_held_out_figures_count_the_subsets_of_real_samples():
     for q in range(5):
         rest = plan_temperatures(np.delete(correct, q, 0), np.delete(total, q, 0), [0, 1], budget=3)
         scores.append([solved(q, {rest.temperature: 3}), solved(q, rest.mixture)])
-    plan, gains = plan_temperatures(correct, total, [0, 1], budget=3), np.diff(scores)
+    plan, (single, mixed) = plan_temperatures(correct, total, [0, 1], budget=3), np.array(scores).T
+    fixed = np.array([solved(q, {plan.temperature: 3}) for q in range(5)])
+    gains = mixed - max(single, fixed, key=np.mean)
     assert [plan.held_out_single, plan.held_out_mixture] == pytest.approx(np.mean(scores, 0))
     assert [plan.gain, plan.gain_error] == pytest.approx([gains.mean(), gains.std(ddof=1) / 5**0.5])
 
@@ -99,7 +101,14 @@ def test_noise_in_the_counts_is_no_gain():
     assert plan.held_out_mixture == pytest.approx(1 - 0.96**32, abs=0.02)
     assert plan_of(correct / 32, 32, folds=2).gain > 0.1
     with pytest.warns(UserWarning, match="exceeds the 32 samples"):
-        assert plan_temperatures(correct, 32, range(4), budget=33, folds=2).gain > 0.1
+        assert plan_temperatures(correct, 32, range(4), budget=33, folds=2).gain < 0.04
+
+
+def test_tied_temperatures_raise_no_false_alarms():
+    for seed in range(20):
+        correct = np.random.default_rng(seed).binomial(32, 0.04, (100, 4))
+        plan = plan_temperatures(correct, 32, range(4), budget=16, folds=5)
+        assert plan.gain < 2 * plan.gain_error
 
 
 def test_the_seed_chooses_the_folds():

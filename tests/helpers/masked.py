@@ -18,6 +18,7 @@ FAMILIES = {
         "local_attention": 6,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 1),
     },
+    "convbert": {"embedding_size": 32},  # It sees its padding.
     "mpnet": {},  # It has no SDPA.
     "squeezebert": {"embedding_size": 32},  # Its attentions are logits.
     "longformer": {"attention_window": 4},  # Its attentions are bands.

@@ -12,11 +12,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from foveal.errors import FovealError
-from foveal.hf.chat import encode_chat
+from foveal.hf.chat import control_pattern, encode_chat
+from foveal.hf.positions import longest_input
 from foveal.ops.checks import check_count
 
 _LEAST_VERDICT = 0.01  # With less probability on the two letters, their ratio means little.
@@ -41,7 +43,11 @@ class RewardModel:
         batch_size: int = 64,
     ) -> None:
         check_count("batch_size", batch_size, 1)
-        if not isinstance(model, PreTrainedModel) or model.can_generate():
+        if (
+            not isinstance(model, PreTrainedModel)
+            or model.can_generate()
+            or model.base_model is model
+        ):
             raise FovealError("load a reward model with AutoModelForSequenceClassification")
         names: Any = model.config.id2label
         indices = {name: i for i, name in names.items()} | {i: i for i in names}
@@ -53,13 +59,14 @@ class RewardModel:
             raise FovealError(f"reads must be 'chat', 'pair' or 'response', not {reads!r}")
         self._model, self._reads = model, reads
         self._label = indices[label] if len(names) > 1 else None
-        self._limit = min(tokenizer.model_max_length, _window(model))
+        self._limit = min(tokenizer.model_max_length, longest_input(model))
         # Without a padding token, decoders refuse any batch.
         padless = model.config.get_text_config().pad_token_id is None
         self._batch_size = 1 if padless else batch_size
         # Candidates differ in their last token, so a long text must lose its start.
         self._tokenizer = copy.deepcopy(tokenizer)
         self._tokenizer.truncation_side = "left"
+        self._controls = control_pattern(tokenizer, markup=False)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[str], responses: Sequence[str]) -> Tensor:
@@ -72,15 +79,25 @@ class RewardModel:
                 for name in inputs[0]
             }
             logits = self._model(**batch).logits.float().cpu()
-            single = self._label is None
-            values[rows] = logits[:, 0] if single else logits.log_softmax(-1)[:, self._label]
+            values[rows] = self._values(logits)
         return values
+
+    def _values(self, logits: Tensor) -> Tensor:
+        if logits.ndim != 2:
+            raise FovealError("load a reward model with AutoModelForSequenceClassification")
+        kind = getattr(self._model.config, "problem_type", None)
+        if self._label is not None and kind != "regression":
+            independent = kind == "multi_label_classification"
+            logits = logsigmoid(logits) if independent else logits.log_softmax(-1)
+        return logits[:, self._label or 0]
 
     def _encode(self, prompt: str, response: str) -> dict[str, list[int]]:
         if self._reads == "chat":
             turns = [("user", prompt), ("assistant", response)]
             ids = encode_chat(self._tokenizer, turns, closed=True)[-self._limit :]
             return {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        # A Unigram vocabulary has its control tokens as pieces, so their spellings are broken up.
+        prompt, response = (self._controls.sub(r"\g<0> ", text) for text in (prompt, response))
         # In a list, since an empty response would otherwise count as no second segment.
         texts = ([prompt], [response]) if self._reads == "pair" else ([response], None)
         options: Any = {"truncation": True, "max_length": self._limit, "split_special_tokens": True}
@@ -141,10 +158,10 @@ class ChatJudge:
         quoted = "".join(f"{name}:\n{fence}\n{text}\n{fence}\n\n" for name, text in parts.items())
         request = f"{quoted}{self._question} Answer with one letter, A or B."
         ids = encode_chat(self._tokenizer, [("user", request)])
-        if len(ids) > _window(self._model):
+        if len(ids) > longest_input(self._model):
             raise FovealError(
                 f"a prompt and two responses take {len(ids)} tokens, but the judge reads "
-                f"{_window(self._model)}; shorten them or use another judge"
+                f"{longest_input(self._model)}; shorten them or use another judge"
             )
         return torch.tensor(ids, device=self._model.device)
 
@@ -169,13 +186,9 @@ def check_causal(model: object) -> None:
 
 
 def _check_lists(names: str, left: Sequence[str], right: Sequence[str]) -> None:
-    if isinstance(left, str) or isinstance(right, str) or len(left) != len(right):
+    texts = all(isinstance(text, str) for text in (*left, *right))
+    if isinstance(left, str) or isinstance(right, str) or len(left) != len(right) or not texts:
         raise FovealError(f"{names} must be two lists of texts, of one length")
-
-
-def _window(model: PreTrainedModel) -> int:
-    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else 2**31
 
 
 def _spellings(tokenizer: PreTrainedTokenizerBase, letter: str) -> list[int]:

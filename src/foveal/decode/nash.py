@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from foveal.decode.arrays import Floats, as_floats, one_each
-from foveal.decode.judges import check_causal
+from foveal.decode.judges import RewardModel, check_causal
 from foveal.errors import FovealError
 from foveal.hf.chat import encode_chat
 from foveal.ops.checks import check_count
@@ -112,15 +112,19 @@ def generate_nash(
     check_count("samples", samples, 1)
     if not isinstance(prompt, str):
         raise FovealError(f"prompt must be one text, not {type(prompt).__name__}")
-    if isinstance(judge, PreTrainedModel) or not callable(judge):
+    if isinstance(judge, (PreTrainedModel, RewardModel)) or not callable(judge):
         raise FovealError(
             "judge must be a function of a prompt and two lists of responses; "
             "give a chat model as ChatJudge(model, its_tokenizer)"
         )
+    if not callable(solver):
+        raise FovealError(f"solver must be a function, such as nash_mirror_descent, not {solver!r}")
     if "num_return_sequences" in options or not options.get("do_sample", True):
         raise FovealError("responses are always sampled; give their number as samples=")
     ids = torch.tensor([encode_chat(tokenizer, [("user", prompt)])], device=model.device)
-    options |= {"do_sample": True, "num_return_sequences": samples}
+    options |= {"do_sample": True, "num_return_sequences": samples, "tokenizer": tokenizer}
+    pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    options.setdefault("pad_token_id", pad)  # A special token, which decoding drops.
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)  # type: ignore[operator]
     sequences = output if isinstance(output, Tensor) else output.sequences
     texts = tokenizer.batch_decode(sequences[:, ids.shape[1] :], skip_special_tokens=True)

@@ -75,6 +75,7 @@ class JunctionSteering(LogitsProcessor):
         self._scorer, self._tokenizer = scorer, tokenizer
         self._prompt_ids, self._prompts = input_ids.clone(), list(prompts)
         self._ends = torch.as_tensor(eos_token_id, dtype=torch.long)
+        self._longest = 0
         self._entropies: list[float] = []
 
     @property
@@ -119,10 +120,12 @@ class JunctionSteering(LogitsProcessor):
         """What follows the prompts, which beams and `num_return_sequences` repeat in place."""
         batch, length = self._prompt_ids.shape
         expected = self._prompt_ids.repeat_interleave(len(input_ids) // batch, 0)
-        if not torch.equal(input_ids[:, :length], expected.to(input_ids)):
+        jumped = input_ids.shape[1] > max(self._longest, length) + 1  # As a later turn does.
+        if jumped or not torch.equal(input_ids[:, :length], expected.to(input_ids)):
             raise FovealError(
                 "generate got other input_ids than this JunctionSteering; make one for each batch"
             )
+        self._longest = max(self._longest, input_ids.shape[1])
         return input_ids[:, length:]
 
     def _values(self, owners: Tensor, responses: Tensor, tokens: Tensor, allowed: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class TemperaturePlan:
     # Each question under the choices that the other folds made. NaN for a single question.
     held_out_single: float
     held_out_mixture: float
-    gain: float  # Of the mixture over the single temperature, held out.
+    gain: float  # Of the mixture, held out, over the single temperature at its best.
     gain_error: float  # Its standard error over questions.
 
 
@@ -64,13 +64,17 @@ def plan_temperatures(
     check_count("seed", seed, 0)
     hits, draws, grid = _checked(correct, total, temperatures)
     logs = np.log(np.maximum(1 - (hits if draws is None else hits / draws), _LEAST_FAILURE))
-    if draws is not None and budget > draws.min():
+    if draws is not None and budget > (fewest := draws[:, grid > 0].min(initial=budget)):
         warnings.warn(
-            f"a budget of {budget} exceeds the {draws.min():.0f} samples behind some counts, so "
+            f"a budget of {budget} exceeds the {fewest:.0f} samples behind some counts, so "
             f"the held-out figures are extrapolated and may overstate the gain; draw more samples",
             stacklevel=2,
         )
-        draws = None
+
+    def solved(rows: Counts, x: Counts) -> Floats:
+        return 1 - (
+            np.exp(logs[rows] @ x) if draws is None else _unbiased(hits[rows], draws[rows], x)
+        )
 
     questions = len(logs)
     held_out = np.full((2, questions), math.nan)
@@ -78,13 +82,12 @@ def plan_temperatures(
         order = np.random.default_rng(seed).permutation(questions)
         for fold in np.array_split(order, min(folds, questions)):
             for scores, x in zip(held_out, _choose(np.delete(logs, fold, 0), budget), strict=True):
-                if draws is None:
-                    scores[fold] = 1 - np.exp(logs[fold] @ x)
-                else:
-                    scores[fold] = 1 - _unbiased(hits[fold], draws[fold], x)
-    gains = held_out[1] - held_out[0]
-
+                scores[fold] = solved(fold, x)
     single, mixture = _choose(logs, budget)
+    # When temperatures tie, each fold picks the one that is worse on its held-out questions. That
+    # would count as a gain, so the mixture must also beat the one chosen on all questions.
+    rivals = held_out[0], solved(np.arange(questions), single)
+    gains = held_out[1] - max(rivals, key=lambda scores: scores.mean())
     even = np.full(len(grid), budget / len(grid))
     fitted = [1 - float(np.exp(logs @ x).mean()) for x in (single, mixture, even)]
     return TemperaturePlan(
@@ -182,8 +185,9 @@ def _unbiased(correct: Floats, total: Floats, allocation: Counts) -> Floats:
     """[questions]: the chance that the allocation, drawn from the counted samples, has no hit."""
     failure = np.ones(len(correct))
     for column, count in enumerate(allocation):
-        left = total[:, column, None] - np.arange(count)
-        failure *= (1 - correct[:, column, None] / left).clip(min=0).prod(1)
+        draws = total[:, column, None]
+        left = draws - np.arange(count)  # Once none are left, the plain rate stands in.
+        failure *= (1 - correct[:, column, None] / np.where(left > 0, left, draws)).clip(0).prod(1)
     return failure
 
 

@@ -24,7 +24,7 @@ def encode_chat(
     # Text is cut inside anything that spells a control token, and tokenised in pieces. An answer
     # keeps the markup that the template itself looks for, such as <think>.
     cut = secrets.token_hex(16)
-    controls = [_control_pattern(tokenizer, markup) for markup in (True, False)]
+    controls = [control_pattern(tokenizer, markup) for markup in (True, False)]
     marked = [
         (role, controls[role == "assistant"].sub(lambda m: m[0] + cut, text))
         for role, text in messages
@@ -41,7 +41,7 @@ def encode_chat(
     return ids
 
 
-def _control_pattern(tokenizer: PreTrainedTokenizerBase, markup: bool) -> re.Pattern[str]:
+def control_pattern(tokenizer: PreTrainedTokenizerBase, markup: bool) -> re.Pattern[str]:
     """Matches the first character of each special token, and with `markup` of the template's."""
     template = str(tokenizer.chat_template)
     controls = [

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
+from foveal.nn.precision import without_autocast
 
 # In these, a layer's first argument is all that passes from the layer before, and nothing after
 # the layers remembers the batch's size. Modules cannot show that, hence a list.
@@ -102,7 +103,8 @@ class _Pass:
 
     def leave(self, _: Any, output: Any) -> Any:
         hidden = output[0] if isinstance(output, tuple) else output
-        stay = self._visit(self._features(hidden))
+        with without_autocast(hidden):
+            stay = self._visit(self._features(hidden))
         if stay is None:
             return None
         self.rows = self.rows[stay]
@@ -141,7 +143,7 @@ class _Pass:
 
 def _check_model(model: PreTrainedModel) -> None:
     name, config = type(model).__name__, model.config
-    if not any(kind.__name__.endswith(_TASKS) for kind in type(model).__mro__):
+    if not any(task in kind.__name__ for kind in type(model).__mro__ for task in _TASKS):
         raise FovealError(
             f"{name} is not a classifier: load it with AutoModel{_TASKS[0]} or AutoModel{_TASKS[1]}"
         )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from foveal.errors import FovealError
 from foveal.hf import maps
+from foveal.hf.positions import longest_input
 from foveal.ops.checks import check_count
 
 
@@ -31,6 +32,7 @@ PRESETS = {
     "dream": Preset(151666, shift_logits=True, additive_mask=True, temperature=1.0, top_k=50),
 }
 LLADA_PLACEHOLDER = 50256  # Its config class's default mask id, which is an ordinary token.
+_SEE_PADDING = ("convbert", "fnet", "mobilebert", "nystromformer")
 NO_MAPS = 'use order="confidence" without dynamic_threshold'
 
 
@@ -73,6 +75,10 @@ class Denoiser:
                 f"{type(model).__name__} has a causal decoder, so it cannot fill masks in any "
                 f"order: use an encoder with a masked language model's head"
             )
+        stock = type(model).__module__.startswith("transformers.models.")
+        causal = any(getattr(part, "is_causal", False) is True for part in model.modules())
+        if stock and causal and getattr(config, "is_causal", True):
+            raise FovealError(f"{type(model).__name__} is causal: use a masked language model")
         if preset is not None and preset not in PRESETS:
             raise FovealError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
         name = preset or str(getattr(config, "model_type", "")).lower()
@@ -94,10 +100,15 @@ class Denoiser:
         self._calls_sdpa = True  # Until a pass shows otherwise.
 
     def _check(self, rows: list[Tensor]) -> None:
-        """Refuses what would otherwise be an index error inside the model."""
+        """Refuses what would otherwise be an index error inside the model, or a wrong result."""
         config = getattr(self.model, "config", None)
-        window, longest = getattr(config, "max_position_embeddings", None), max(map(len, rows))
-        if window is not None and 0 < window < longest:
+        window, longest = longest_input(self.model), max(map(len, rows))
+        if any(isinstance(x, nn.Dropout) and x.training and x.p for x in self.model.modules()):
+            raise FovealError("the model is in training mode: call model.eval() first")
+        kind = getattr(config, "model_type", None)
+        if kind in _SEE_PADDING and min(map(len, rows)) < longest:
+            raise FovealError(f"{kind} sees its padding: pass rows of equal length, or one alone")
+        if window < longest:
             raise FovealError(
                 f"a row has {longest} tokens, but the model takes {window}: "
                 f"shorten it or lower max_new_tokens"

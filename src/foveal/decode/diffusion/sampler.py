@@ -73,6 +73,7 @@ class DiffusionSampler(Selection):
         attention_mask: Tensor | None = None,
         *,
         max_new_tokens: int | None = None,
+        do_sample: bool | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -96,6 +97,7 @@ class DiffusionSampler(Selection):
         settings = Settings.merge(
             denoiser._preset,
             generation_config,
+            do_sample,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
@@ -107,6 +109,8 @@ class DiffusionSampler(Selection):
         ids = torch.nn.functional.pad(input_ids.long(), new, value=denoiser.mask_token_id)
         real = torch.nn.functional.pad(real, new, value=True)
         generators = generator if isinstance(generator, Sequence) else [generator] * len(ids)
+        if not all(x is None or isinstance(x, torch.Generator) for x in generators):
+            raise TypeError("generator must be a torch.Generator, or a list of them")
         if len(generators) != len(ids):
             raise FovealError(f"pass one generator or {len(ids)}, not {len(generators)}")
         if streamer is not None and len(ids) > 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from foveal.decode.diffusion.selection import check_amount
 from foveal.errors import FovealError
@@ -39,14 +39,22 @@ class Settings:
                 check_count(f"each id in {name}", token, 0)
 
     @classmethod
-    def merge(cls, preset: Preset, config: object, **given: Any) -> "Settings":
+    def merge(
+        cls, preset: Preset, config: object, do_sample: bool | None = None, **given: Any
+    ) -> "Settings":
         """Keywords override the generation config, which overrides the preset."""
+        if config is not None and not isinstance(config, GenerationConfig):
+            raise TypeError(f"expected a GenerationConfig, not {type(config).__name__}")
         configured = {name: getattr(config, name, None) for name in given}
         if (sample := getattr(config, "do_sample", None)) is not None:
             if not sample:
                 configured["temperature"] = 0.0
             elif configured["temperature"] is None:
                 configured["temperature"] = 1.0
+        if do_sample is not None and given["temperature"] is None:
+            given["temperature"] = do_sample * (getattr(config, "temperature", None) or 1.0)
+        if do_sample is False:
+            given["temperature"] = 0.0
         settings = {"temperature": preset.temperature, "top_k": preset.top_k}
         for source in (configured, given):
             settings |= {name: value for name, value in source.items() if value is not None}
@@ -59,7 +67,10 @@ class Settings:
     def distribution(
         self, ids: Tensor, logits: Tensor, mask_token_id: int, processors: Sequence[Processor]
     ) -> Tensor:
-        """[masked, vocabulary], from a row's `ids`, [tokens], and its masks' logits."""
+        """[masked, vocabulary], from a row's `ids`, [tokens], and its masks' logits.
+
+        It is not tempered: at a low temperature, every position would look certain.
+        """
         banned = [mask_token_id, *_listed(self.suppress_tokens)]
         if max(banned) >= logits.shape[1]:
             raise FovealError(f"suppress_tokens must be below {logits.shape[1]}, the vocabulary")
@@ -69,12 +80,6 @@ class Settings:
         for processor in processors:
             # Again each time, since a mask that was committed would survive.
             scores = processor(batch, scores).index_fill(1, index, -torch.inf)
-        if self.temperature:
-            scores = (scores - scores.amax(-1, keepdim=True)) / self.temperature
-            if self.top_k:
-                scores = TopKLogitsWarper(self.top_k)(batch, scores)
-            if self.top_p < 1:
-                scores = TopPLogitsWarper(self.top_p)(batch, scores)
         probabilities: Tensor = scores.softmax(-1)
         if probabilities[:, 0].isnan().any():  # One NaN spreads along its row.
             raise FovealError(
@@ -86,6 +91,13 @@ class Settings:
     def choose(self, probabilities: Tensor, generator: torch.Generator | None) -> Tensor:
         if not self.temperature:
             return probabilities.argmax(-1)
+        scores: Any = (probabilities / probabilities.amax(-1, keepdim=True)).log()
+        scores, no_ids = scores / self.temperature, scores[:, :0]
+        if self.top_k:
+            scores = TopKLogitsWarper(self.top_k)(no_ids, scores)
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(no_ids, scores)
+        probabilities = scores.softmax(-1)
         device = probabilities.device if generator is None else generator.device
         drawn = torch.multinomial(probabilities.to(device), 1, generator=generator)
         return drawn[:, 0].to(probabilities.device)

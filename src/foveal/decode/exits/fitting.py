@@ -79,6 +79,8 @@ def _unpacked(batches: Batches) -> Iterator[tuple[dict[str, Any], Any]]:
                 f"{type(batch).__name__}: for a single batch, pass [batch]"
             )
         inputs = dict(batch)
+        if wrong := {"label", "label_ids"} & inputs.keys():  # The model would swallow it.
+            raise FovealError(f"rename {wrong.pop()!r} to 'labels'")
         labels = inputs.pop("labels", None)
         labelled.add(labels is not None)
         if len(labelled) > 1:

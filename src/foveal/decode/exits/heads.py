@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.hf.classifiers import Features
+from foveal.nn.precision import without_autocast
 
 _STEPS = 100
 
@@ -52,5 +53,6 @@ def fit_head(pooled: Tensor, targets: Tensor, weight_decay: float) -> Head:
         loss.backward()
         return loss
 
-    optimiser.step(objective)
+    with without_autocast(pooled):
+        optimiser.step(objective)
     return Head(centre, weight.detach() / spread, bias.detach())

@@ -10,6 +10,7 @@ from torch import Tensor
 from foveal.decode.exits.heads import Head
 from foveal.decode.exits.signals import Attribution, Clues, attribute, find_clues
 from foveal.hf.classifiers import Classifier, Features
+from foveal.nn.precision import without_autocast
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Walk:
         if logits is not None:
             self._result.logits[self._rows] = logits
             if self._explain:
-                self._draw(self._heads[-1].to(logits.device), self._last, logits.argmax(1))
+                with without_autocast(logits):
+                    self._draw(self._heads[-1].to(logits.device), self._last, logits.argmax(1))
         return self._result
 
     def _visit(self, features: Features) -> Tensor | None:
