@@ -133,7 +133,7 @@ def examine(model: Any, exits: EarlyExit, batches: list[Batch]) -> None:
     scores = {}
     for rule in RULES:
         exits.set_rule(rule, thresholds=[math.inf] * len(exits.depths))
-        results = [exits(**batch) for batch in batches]
+        results = [exits(**batch, explain=False) for batch in batches]
         scores[rule] = torch.cat([result.scores for result in results])
     own = torch.cat([result.logits.argmax(1) for result in results])
     right = right_answers(batches, own)

@@ -151,7 +151,8 @@ def _check_model(model: PreTrainedModel) -> None:
         )
     if getattr(config, "conv_kernel_size", 0):
         raise FovealError(f"this {name} has a convolution beside its layers: use DeBERTa V3")
-    if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
+    single = config.problem_type in (None, "single_label_classification")
+    if not single or (config.num_labels or 0) < 2:
         raise FovealError(
             f"exits choose one class of two or more: pass a single-label classifier, not one with "
             f"num_labels={config.num_labels} and problem_type={config.problem_type!r}"
