@@ -140,7 +140,8 @@ class Drafter(nn.Module):
         count = states.shape[1]
         step = self.step(self.start(states), tokens[:, :count], None, None)
         yield step
-        context, chain = step.own, []
+        context = step.own
+        chain: list[Pair] = []
         for depth in range(1, tokens.shape[1] - count + 1):
             step = self.step(step.hidden, tokens[:, depth : depth + count], context, chain)
             chain = [*chain, step.own]

@@ -169,12 +169,8 @@ def measure_drift(
         guesses = drafter.words[drafter.logits(step.normed[:, own]).argmax(-1)]
         right = right & (guesses == recording.likely[at][:, own, 0])
         shares = step.weights[:, :, own].mean((0, 1, 2)).split([1, count - 1, number])
-        found.append(
-            Drift(
-                float(step.hidden[:, own].square().mean(-1).sqrt().mean()),
-                *(float(share.sum()) for share in shares),
-                float((number / (number + torch.arange(start, count + 1))).mean()),
-                float(right.float().mean()),
-            )
-        )
+        first, context, drafted = (float(share.sum()) for share in shares)
+        size = float(step.hidden[:, own].square().mean(-1).sqrt().mean())
+        even = float((number / (number + torch.arange(start, count + 1))).mean())
+        found.append(Drift(size, first, context, drafted, even, float(right.float().mean())))
     return found

@@ -4,14 +4,14 @@ Drafts are deterministic here. The rejection rule then comes to this: choose eac
 and go on while it is the drafted one. So the distribution stays, and a seed gives the same text.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import LogitsProcessorList, PreTrainedModel
 
 from foveal.hf.state import decoder_of
 from foveal.hf.taps import tapped
@@ -76,14 +76,15 @@ def decode(
     target: Target,
     prompt: Sequence[int],
     most: int,
-    processors: Callable[[Tensor, Tensor], Tensor],
+    processors: LogitsProcessorList,
     sample: bool,
     proposer: Proposer | None = None,
     counts: Counts | None = None,
 ) -> Iterator[int]:
     """Yields up to `most` tokens after a prompt, all but whose last the target has read."""
     model, counts = target.model, counts or Counts()
-    ids, token, cost = torch.tensor([prompt], device=model.device), prompt[-1], draft_cost(model)
+    ids: Any = torch.tensor([prompt], device=model.device)
+    token, cost = prompt[-1], draft_cost(model)
     taps = proposer.taps if proposer else ()
     if proposer and (lead := min(proposer.lead, len(prompt) - 1)):
         target.take_back(lead)
