@@ -65,6 +65,7 @@ def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder,
     Path("b.txt").write_text(prose(2500))
     ask = ["ask", "b.txt", "-q", "Why?", "--model", "out", "--max-new-tokens", 4, "--json"]
     cold, warm, plain = (json.loads(run(*ask, *more).out) for more in ([], [], ["--no-cache"]))
+    assert "| converted attention |" in run(*ask).err[-1]
     assert cold["answer"] == warm["answer"] == plain["answer"]
     assert cold["cached_tokens"] == 0 < 500 < warm["cached_tokens"]
 

@@ -24,6 +24,7 @@ class Setup:
     as_json: bool
     memory: str | None = None
     draft: str | None = None
+    converted: bool = False  # Known once the session is open.
 
     def open(
         self,
@@ -37,8 +38,9 @@ class Setup:
         documents = options.documents(files, encoding)  # Mistakes here need not wait for torch.
         self.threads = options.start_torch(self.threads)
         from foveal.engine.session import Session
+        from foveal.hf.converted import is_converted
 
-        return Session(
+        session = Session(
             self.model,
             documents,
             system=system,
@@ -49,6 +51,8 @@ class Setup:
             memory=memory,
             draft=self.draft,
         )
+        self.converted = is_converted(session._checkpoint.config)
+        return session
 
     @property
     def on_text(self) -> Callable[[str], None] | None:
@@ -88,10 +92,11 @@ class Setup:
             speed += f", {answer.accepted_tokens} of {answer.drafted_tokens} drafted ones accepted"
         ends = {"stop": "", "length": " (stopped at the limit)", "interrupted": " (interrupted)"}
         cores = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        exact = f"{answer.exact_fraction:.1%} of keys attended exactly"
         note(
             f"{answer.prompt_tokens} prompt tokens{reading} | "
             f"{new} new tokens{speed}{ends[answer.finish_reason]} | "
-            f"{answer.exact_fraction:.1%} of keys attended exactly | "
+            f"{'converted attention' if self.converted else exact} | "
             f"{lib.kernel()} kernel, {self.weights}, {cores}"
         )
 
