@@ -118,7 +118,7 @@ def test_the_output_is_generates(wrap, kind, options):
 @pytest.mark.usefixtures("eager_drafts")
 def test_samples_follow_the_models_distribution():
     model, ids = (
-        tiny(vocab_size=3, num_hidden_layers=1, initializer_range=0.05),
+        tiny(vocab_size=3, num_hidden_layers=1, initializer_range=0.05, pad_token_id=None),
         torch.tensor([[1, 2, 0, 0, 2, 1, 1]]),
     )
     endings = torch.cartesian_prod(*[torch.arange(3)] * 3)
