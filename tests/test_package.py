@@ -77,6 +77,19 @@ def test_public_names():
         _ = foveal.missing
 
 
+@pytest.mark.parametrize("package", [foveal.nn, foveal.decode])
+def test_lazy_packages_give_every_name(package):
+    assert all(getattr(package, name).__name__ == name for name in package.__all__)
+    assert set(package.__all__) <= set(dir(package))
+
+
+def test_a_session_imports_no_method_that_it_does_not_use():
+    code = "import sys, foveal; foveal.Session; print(*sys.modules)"
+    modules = set(python("-c", code).stdout.split())
+    assert "foveal.decode.speculative" in modules
+    assert not modules & {"entmax", "foveal.nn.mita", "foveal.decode.exits", "foveal.decode.nash"}
+
+
 def test_attention_example():
     result = python(str(Path(__file__).parents[1] / "examples" / "attention.py"))
     assert "heavy keys missed: 0 of" in result.stdout

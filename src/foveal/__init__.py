@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from foveal.lazy import fetch
+
 if TYPE_CHECKING:
     from foveal.engine.checkpoint import load
     from foveal.engine.documents import Document
@@ -43,10 +45,7 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("foveal")
     if name in ("convert", "decode", "memory", "nn"):
         return import_module(f"foveal.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'foveal' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
-    return value
+    return fetch(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

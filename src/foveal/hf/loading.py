@@ -22,7 +22,12 @@ def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTraine
     conversion = converted.locate(name) if converted.is_converted(config) else None
     variant = converted.BACKBONE if conversion else None
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, variant=variant, trust_remote_code=False, output_loading_info=True
+        name,
+        config=config,
+        dtype=dtype,
+        variant=variant,
+        trust_remote_code=False,
+        output_loading_info=True,
     )
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
