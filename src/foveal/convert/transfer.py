@@ -18,6 +18,7 @@ from foveal.errors import FovealError
 from foveal.hf import maps
 from foveal.hf.components import components
 from foveal.hf.maps import Map
+from foveal.nn.precision import wide_type
 
 AXES = ("rows in a batch", "heads", "query tokens", "key tokens")
 
@@ -30,7 +31,7 @@ def map_loss(student_logits: Tensor, teacher_logits: Tensor, mask: Tensor | None
     """
     shape = student_logits.shape
     _check_shapes(tuple(shape), tuple(teacher_logits.shape))
-    dtype = torch.promote_types(student_logits.dtype, torch.float32)
+    dtype = wide_type(student_logits)
     student, teacher = student_logits.to(dtype), teacher_logits.detach().to(dtype)
     if mask is not None:
         sizes = zip(mask.shape[::-1], shape[::-1], strict=False)

@@ -1,6 +1,5 @@
 """Training a drafter on its target's distributions, and measuring how it drifts with depth."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from foveal.decode.eagle import Drafter, Sizes, Step
 from foveal.errors import FovealError
 from foveal.hf.taps import tapped
-from foveal.ops.checks import check_count
+from foveal.ops.checks import check_count, check_learning_rate
 
 _KEPT = 16  # Of each distribution's likeliest tokens.
 _DECAY = 0.8  # Of a step's weight in the loss, as in EAGLE-3.
@@ -90,8 +89,7 @@ def train_drafter(
     for name, count in {"steps": steps, "batch_size": batch_size, "words": words}.items():
         check_count(name, count, 1)
     check_count("depth", depth, 1)
-    if not 0 < learning_rate < math.inf:
-        raise FovealError(f"learning_rate must be a positive number, not {learning_rate!r}")
+    check_learning_rate(learning_rate)
     recording = passages if isinstance(passages, Recording) else Recording.of(model, passages)
     _check_depth(depth, recording)
     if recording.sizes != Sizes.of(model.config):

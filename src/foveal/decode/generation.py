@@ -1,6 +1,5 @@
 """Speculative decoding with the arguments of transformers' `generate`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from foveal.decode.lookup import Lookup
 from foveal.decode.speculative import Proposer, decode
 from foveal.errors import FovealError
 from foveal.hf.mixers import slots_of
+from foveal.hf.positions import longest_input
 from foveal.hf.rewind import crop_to, is_croppable
 from foveal.hf.state import decoder_of
 
@@ -31,12 +31,9 @@ class _Cached:
     """Refuses a model or a cache that cannot take drafts, before anything is read."""
 
     def __init__(self, model: PreTrainedModel, cache: Any) -> None:
-        self.model, self.cache = (
-            model,
-            DynamicCache(config=model.config) if cache is None else cache,
-        )
         decoder = decoder_of(model)
-        self._window = getattr(decoder.config, "max_position_embeddings", None) or sys.maxsize
+        self.model, self._window = model, longest_input(decoder)
+        self.cache = DynamicCache(config=model.config) if cache is None else cache
         rope = getattr(decoder.config, "rope_parameters", None) or {}
         if rope.get("rope_type") in ("dynamic", "longrope"):
             raise FovealError(f"drafts would change the frequencies of {rope['rope_type']} RoPE")

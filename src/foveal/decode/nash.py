@@ -24,6 +24,7 @@ from foveal.decode.arrays import Floats, as_floats, one_each
 from foveal.decode.judges import RewardModel, check_causal
 from foveal.errors import FovealError
 from foveal.hf.chat import encode_chat
+from foveal.nn.precision import wide_type
 from foveal.ops.checks import check_count
 
 Judge = Callable[[str, list[str], list[str]], Any]
@@ -168,5 +169,5 @@ def _mixture(values: object, count: int) -> Floats:
 def _like(preferences: object, mixture: Floats) -> Any:
     if not isinstance(preferences, Tensor):
         return mixture
-    dtype = torch.promote_types(preferences.dtype, torch.float32)
+    dtype = wide_type(preferences)
     return torch.from_numpy(mixture).to(preferences.device, dtype)

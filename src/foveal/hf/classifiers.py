@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from foveal.errors import FovealError
+from foveal.hf.patches import patch_grid
 from foveal.nn.precision import without_autocast
 
 # In these, a layer's first argument is all that passes from the layer before, and nothing after
@@ -91,11 +92,7 @@ class _Pass:
         self.size, self.rows = len(main), torch.arange(len(main), device=main.device)
         self._visit, self._thread = visit, threading.get_ident()
         self._mask: Tensor | None = inputs.get("attention_mask")
-        self._grid: tuple[int, int] | None = None
-        if main.ndim == 4:
-            patch = getattr(model.config, "patch_size", 1)
-            height, width = (patch, patch) if isinstance(patch, int) else patch
-            self._grid = main.shape[2] // height, main.shape[3] // width
+        self._grid = patch_grid(model.config, main) if main.ndim == 4 else None
 
     def hook(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """Other threads may be using the model, and must not be touched."""

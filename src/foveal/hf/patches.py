@@ -37,10 +37,14 @@ class Hook:
         pixels = args[0] if args else kwargs.get("pixel_values")
         if model.config._attn_implementation != NAME or getattr(pixels, "ndim", 0) != 4:
             return None
-        size = model.config.patch_size
-        height, width = (size, size) if isinstance(size, int) else size
-        grid = pixels.shape[2] // height, pixels.shape[3] // width  # type: ignore[union-attr]
-        return args, kwargs | {CALL_KEY: (self.attend, grid)}
+        return args, kwargs | {CALL_KEY: (self.attend, patch_grid(model.config, pixels))}
+
+
+def patch_grid(config: Any, pixels: Any) -> tuple[int, int]:
+    """The rows and columns of patches in images [batch, channels, height, width]."""
+    size = getattr(config, "patch_size", 1)
+    height, width = (size, size) if isinstance(size, int) else size
+    return pixels.shape[2] // height, pixels.shape[3] // width
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from foveal.errors import FovealError
-from foveal.nn.causal import Packing, State, take
+from foveal.nn.causal import State, take
 
 
 class StateLayer(CacheLayerMixin):
@@ -78,7 +78,7 @@ def load_rows(layer: DynamicLayer, padding: Tensor | None) -> State | None:
         return State((length,) * len(layer.keys), rows)
     real = padding[:, :length]
     last = real.to(torch.uint8).argsort(dim=1, stable=True)
-    counts = Packing.of(real[..., None], real).counts
+    counts = tuple(real.sum(1).tolist())
     return State(counts, {name: take(x, last) for name, x in rows.items()})
 
 

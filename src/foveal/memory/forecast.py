@@ -21,6 +21,7 @@ from foveal.hf.lookahead import mean_queries, set_lookahead, sizes_of, watch
 from foveal.hf.state import decoder_of
 from foveal.ops import tensorfile
 from foveal.ops.backends.paged import PagedStorage
+from foveal.ops.checks import check_learning_rate
 from foveal.ops.index import KVIndex
 from foveal.ops.native import lib
 from foveal.ops.storage import BLOCK
@@ -96,8 +97,7 @@ def train_forecast(
 
     The model is only read. `on_step` is called with each step's mean loss over the layers.
     """
-    if not 0 < learning_rate < torch.inf:
-        raise FovealError(f"learning_rate must be a positive number, not {learning_rate!r}")
+    check_learning_rate(learning_rate)
     forecast = Forecast(model)
     if not forecast.maps:
         raise FovealError("a model with one layer has nothing to forecast")

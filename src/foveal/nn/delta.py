@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus, threshold
 
 from foveal.errors import FovealError
-from foveal.nn.precision import without_autocast
+from foveal.nn.precision import wide_type, without_autocast
 from foveal.ops.checks import check_count
 
 
@@ -36,7 +36,7 @@ def gated_delta_rule(
     _check(q, k, v, log_decay, beta, state)
     check_count("chunk_size", chunk_size, 1)
     batch, heads, length, width = k.shape
-    given, dtype = v.dtype, torch.promote_types(v.dtype, torch.float32)
+    given, dtype = v.dtype, wide_type(v)
     if state is None:
         state = v.new_zeros(batch, heads, width, v.shape[3])
     scale, size = width**-0.5 if scale is None else scale, min(chunk_size, length)

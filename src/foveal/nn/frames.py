@@ -8,7 +8,7 @@ from foveal.errors import FovealError
 from foveal.nn.causal import State, check_state, check_tokens
 from foveal.nn.delta import DeltaGates, gated_delta_rule
 from foveal.nn.heads import Heads
-from foveal.nn.precision import unit
+from foveal.nn.precision import unit, wide_type
 
 
 class FrameAttention(nn.Module):
@@ -72,7 +72,7 @@ class FrameAttention(nn.Module):
 
     def _checked(self, state: State | None, x: Tensor) -> State:
         if state is None:
-            dtype = torch.promote_types(x.dtype, torch.float32)
+            dtype = wide_type(x)
             memory = x.new_zeros(len(x), *self.k_map.shape, dtype=dtype)
             return State((0,) * len(x), {"memory": memory})
         check_state(state, x)

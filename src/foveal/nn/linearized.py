@@ -10,7 +10,7 @@ from foveal.nn.causal import CausalLayer, Span, Tensors, check_tokens
 from foveal.nn.convolution import ShortConvolution, last
 from foveal.nn.delta import DeltaGates, gated_delta_rule
 from foveal.nn.heads import Heads
-from foveal.nn.precision import unit, without_autocast
+from foveal.nn.precision import unit, wide_type, without_autocast
 from foveal.ops.checks import check_count
 
 
@@ -144,7 +144,7 @@ def _banded_with_mass(
     """Like `attention.banded`, but with the log-sum-exp, which SDPA does not return."""
     length, size = span.length, min(span.length, 32)
     spare, reach = -length % size, size + window - 1
-    dtype = torch.promote_types(q.dtype, torch.float32)
+    dtype = wide_type(q)
 
     def bands(x: Tensor, first: Tensor) -> Tensor:
         """[batch, KV heads, blocks, reach + sinks, head_dim]."""

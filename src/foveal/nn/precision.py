@@ -5,8 +5,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 
+def wide_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(wide_type(x))
 
 
 def without_autocast(x: Tensor) -> torch.autocast:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from foveal.errors import FovealError
 from foveal.nn.causal import check_tokens
 from foveal.nn.heads import Heads
+from foveal.nn.precision import wide_type
 from foveal.ops.checks import check_count
 
 
@@ -50,7 +51,7 @@ class SphereEmbedding(nn.Module):
         """
         self._check(x, points)
         # Near an anchor, the difference would lose all its digits in half precision.
-        dtype = torch.promote_types(x.dtype, torch.float32)
+        dtype = wide_type(x)
         points = normalize(points.to(x.device, dtype), dim=-1)
         anchors = normalize(self.anchors.to(dtype), dim=1)
         gaps = points[..., None, None, :, :, None] - anchors[:, None, None]

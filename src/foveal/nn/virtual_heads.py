@@ -9,6 +9,7 @@ from foveal.errors import FovealError
 from foveal.nn.attention import Attention, attend
 from foveal.nn.causal import CausalLayer, Span, Tensors
 from foveal.nn.heads import Heads
+from foveal.nn.precision import wide_type
 from foveal.ops.checks import check_count
 
 
@@ -57,7 +58,7 @@ class VirtualHeadAttention(CausalLayer):
         """A plain layer with the same outputs and states, and weights of its own."""
         heads = copy.deepcopy(self.heads)
         # Half-precision weights are rounded once, at the end.
-        dtype = torch.promote_types(self.premix.dtype, torch.float32)
+        dtype = wide_type(self.premix)
         premix, u, v = (p.to(dtype) for p in (self.premix, self.postmix_u, self.postmix_v))
 
         def premixed(rows: Tensor) -> Tensor:

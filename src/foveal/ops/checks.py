@@ -80,3 +80,8 @@ def check_cache_dtype(cache_dtype: torch.dtype | None) -> None:
 def check_count(name: str, value: object, least: int, why: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise FovealError(f"{name} must be an integer of at least {least}{why}, not {value!r}")
+
+
+def check_learning_rate(learning_rate: float) -> None:
+    if not 0 < learning_rate < math.inf:
+        raise FovealError(f"learning_rate must be a positive number, not {learning_rate!r}")
