@@ -84,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     opened = open_model(args.model, "int8")
     draft, tokenizer = open_draft(args.draft, opened), opened.tokenizer
-    engine = start_engine(opened, DEFAULT_THRESHOLD, cache=False, modules=draft != "lookup")
+    engine = start_engine(opened, DEFAULT_THRESHOLD, cache=False)
     document = Document("reference.txt", reference_text()[: args.characters])
     prompts = {
         kind: build_prompt(tokenizer, [document], question) + tokenizer.encode(start)

@@ -25,7 +25,7 @@ bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor
         fits = false;
       }
     }
-    if (stop == (block + 1) * kBlock) kernel.encode(index, head, block);
+    if (index.codes && stop == (block + 1) * kBlock) kernel.encode(index, head, block);
   });
   return fits;
 }

@@ -25,7 +25,7 @@ struct alignas(64) SplitJob {
 // A call, and how its jobs are shared out: the first `whole` are one task each.
 struct Plan {
   Plan(const Call& call, Range heads, Range positions, int threads)
-      : tiled(call, heads, positions) {
+      : tiled(call, heads, positions, threads) {
     const int64_t jobs = tiled.jobs();
     const int64_t wanted = std::max<int64_t>(kMinScanPieces, (4 * threads + jobs - 1) / jobs);
     pieces = int(std::clamp<int64_t>(tiled.cached_blocks() / kMinScanBlocks, 1, wanted));
@@ -178,11 +178,6 @@ Counts attention(const std::vector<Call>& calls) {
   }
   counts += schedule.run();
   return counts;
-}
-
-Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
-                 const Tensor& out, bool* exact) {
-  return attention({{keys, query, scale, threshold, out, exact}});
 }
 
 }  // namespace foveal

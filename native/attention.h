@@ -7,8 +7,8 @@
 
 namespace foveal {
 
-// Gives the same bits as `attention` on each call in turn, and the sum of the counts. The calls
-// share their parallel regions, so that one token of each is enough to keep many threads busy.
+// Gives the same bits as each call alone would, and the sum of the counts. The calls share their
+// parallel regions, so that one token of each is enough to keep many threads busy.
 Counts attention(const std::vector<Call>& calls);
 
 }  // namespace foveal

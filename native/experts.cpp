@@ -48,7 +48,7 @@ void add_range(const Experts& experts, Range numbers, const Inputs& inputs, cons
   if (queues.busy.empty()) return;
   const int intermediate_size = experts[0].gate.outputs, outputs = experts[0].down.outputs;
   static thread_local Workspace memory;
-  const Inputs hidden({&experts[0].down}, queues.routes.size(), memory);
+  const Inputs hidden({experts[0].down}, queues.routes.size(), memory);
   const int64_t inputs_per_expert = hidden.size() / experts.size();
 
   static_assert(kStrip == kGroup, "a strip of hidden units is rounded as one group");
@@ -63,7 +63,7 @@ void add_range(const Experts& experts, Range numbers, const Inputs& inputs, cons
               const int64_t slot = queue.begin + first;
               kernel.multiply(queue.expert->gate, strip, &queues.gate_inputs[slot], size, gate);
               kernel.multiply(queue.expert->up, strip, &queues.up_inputs[slot], size, up);
-              kernel.apply_gate(gate, up, size * kStrip);
+              kernel.apply_gate(queue.expert->activation, gate, up, size * kStrip);
               const int units = std::min(intermediate_size - strip * kStrip, kStrip);
               for (int i = 0; i < size; ++i) hidden.set(slot + i, up + i * kStrip, units, strip);
             });

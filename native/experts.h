@@ -8,9 +8,10 @@
 
 namespace foveal {
 
-// down(silu(gate(x)) * up(x))
+// down(activation(gate(x), up(x)))
 struct Expert {
   Matrix gate, up, down;
+  Activation activation = {};
 };
 
 // All have the shapes and formats of the first. Kernels reach them only through this table, so each

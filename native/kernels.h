@@ -39,6 +39,16 @@ struct Picks {
 void fetch_rows(const Index&, int64_t head, const uint32_t* tokens, int64_t count,
                 uint32_t* places);
 
+constexpr float kLog2E = 1.44269504f;
+
+// What a layer adds to plain causal attention.
+struct ScoreRules {
+  int64_t window = 0;  // A position sees only so many keys, its own included; 0 for all.
+  float softcap = 0;   // Scores become softcap * tanh(score / softcap), unless it is 0.
+  // Null, or one more logit for each query head, which takes weight and has no value.
+  const float* sinks = nullptr;
+};
+
 // Neighbouring positions of one KV head. They share loads, never picks.
 // Row position * group + g is head g of the group at that position.
 struct Tile {
@@ -46,6 +56,8 @@ struct Tile {
   int64_t head;
   int64_t first;  // The first position; each sees the keys up to its own.
   int positions, group;
+  int first_in_group;     // Of the KV head's query heads, where a dense tile has only some.
+  ScoreRules rules;       // The cap is in base 2, and the sinks start at the tile's own.
   const KeySet* visible;  // [blocks]
   float* queries;         // [rows][width], scaled so that scores are in base 2.
   float* query_norms;     // [rows]
@@ -73,6 +85,26 @@ static inline int64_t scratch_floats(int rows, int width) {
   const int64_t padded = (rows + kMaxPanelRows - 1) / kMaxPanelRows * kMaxPanelRows;
   return 2 * kBlock * width + (2 * width + 2 * kBlock + kMaxLanes) * padded;
 }
+
+// Turns a gate g into min(g, limit) * sigmoid(slope * g + cubic * g^3), which multiplies a value
+// that is clamped to the limit and shifted. SiLU, tanh GELU and gpt-oss's GLU all take this form.
+struct Activation {
+  float slope = 1, cubic = 0;
+  float limit = __builtin_inff(), shift = 0;
+  bool is_sigmoid = false;  // Leaves out the factor g.
+};
+
+// One head's way through some tokens. At each, its state decays, gains an outer product of a key
+// and a value, and is read with a query. The arrays are `stride` floats from token to token.
+struct Recurrence {
+  float* state;
+  int key_dim, value_dim;  // Multiples of kMaxLanes.
+  const float *queries, *keys, *values;
+  const float *decays, *strengths;  // One of each for a token.
+  int64_t stride, tokens;
+  float* out;  // [tokens][out_stride]
+  int64_t out_stride;
+};
 
 // What writes the layouts of layout.h and weights.h. Of finite numbers, every instruction set
 // writes the same bytes.
@@ -104,8 +136,13 @@ struct Products {
 
   // Writes out[count][kStrip] for one strip and at least one prepared input.
   void (*multiply)(const Matrix&, int strip, const std::byte* const* inputs, int count, float* out);
-  // values *= silu(gate), for a multiple of kMaxLanes.
-  void (*apply_gate)(const float* gate, float* values, int count);
+  // These two take a multiple of kMaxLanes.
+  void (*apply_gate)(const Activation&, const float* gate, float* values, int count);
+  void (*apply_cap)(float cap, float* values, int count);  // x becomes cap * tanh(x / cap).
+
+  // The state is [key_dim][value_dim], and learns only what it does not predict of the value.
+  void (*delta_rule)(const Recurrence&);
+  void (*state_space)(const Recurrence&);  // The state is [value_dim][key_dim].
 
   InputOrder input_order;  // In which `multiply` reads an InputGroup.
 };

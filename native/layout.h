@@ -21,7 +21,7 @@ struct Index {
   // The address of each block's exact rows, [heads][keys, values][kBlock][width]. Kernels reach
   // exact rows only through this table, so the blocks may live anywhere.
   uint8_t* const* pages;
-  uint8_t* codes;  // One record for each finished block, [blocks][heads].
+  uint8_t* codes;  // One record for each finished block, [blocks][heads]. Null in a sliding window.
   Storage storage;
   int batch, kv_heads, dim, width;
   Pager* pager = nullptr;  // If the exact rows are in files; pager.h then describes the pages.

@@ -45,13 +45,12 @@ void unpack(const Matrix& matrix, const int64_t* rows, int64_t count, float* out
   });
 }
 
-Inputs::Inputs(std::initializer_list<const Matrix*> matrices, int64_t count, Workspace& memory)
+Inputs::Inputs(const std::vector<Matrix>& matrices, int64_t count, Workspace& memory)
     : count_(count) {
   int64_t strides[kInputForms] = {};
-  for (const Matrix* matrix : matrices) {
-    if (!matrix) continue;
-    channels_ = matrix->inputs;
-    const InputForm form = input_form(*matrix);
+  for (const Matrix& matrix : matrices) {
+    channels_ = matrix.inputs;
+    const InputForm form = input_form(matrix);
     strides[int(form)] = groups_for(channels_) * input_group_bytes(form);
   }
   std::byte* next =
@@ -66,17 +65,11 @@ void Inputs::set_all(const float* input) const {
   for_each_vector(size(), [&](int64_t i, int) { set(i, input + i * channels_, channels_); });
 }
 
-void project(const Matrix* matrices, int count, const Inputs& inputs, float* out) {
-  const auto outputs_before = [&](int end) {
-    int64_t total = 0;
-    for (int m = 0; m < end; ++m) total += matrices[m].outputs;
-    return total;
-  };
-  const int64_t stride = outputs_before(count);
+void project(const Matrix* matrices, int count, const Inputs& inputs, float* out, int64_t stride) {
   for_each_run(
       count, [&](int m) { return strips_for(matrices[m].outputs); }, inputs.size(),
       [&](const Run& run) {
-        float* part = out + outputs_before(run.matrix);
+        float* part = out + total_outputs(matrices, run.matrix);
         multiply(matrices[run.matrix], run.strips, inputs, run.share_of(inputs.size()),
                  [&](int64_t i, int output, const float* results, int size) {
                    std::copy_n(results, size, part + i * stride + output);
@@ -86,9 +79,9 @@ void project(const Matrix* matrices, int count, const Inputs& inputs, float* out
 
 void linear(const Matrix& matrix, const float* input, int64_t count, float* out) {
   static thread_local Workspace memory;
-  const Inputs inputs({&matrix}, count, memory);
+  const Inputs inputs({matrix}, count, memory);
   inputs.set_all(input);
-  project(&matrix, 1, inputs, out);
+  project(&matrix, 1, inputs, out, matrix.outputs);
 }
 
 }  // namespace foveal

@@ -27,8 +27,8 @@ void linear(const Matrix& matrix, const float* input, int64_t count, float* out)
 // Vectors in each form that some matrices multiply.
 class Inputs {
  public:
-  // The matrices take the same number of channels. Null ones are skipped.
-  Inputs(std::initializer_list<const Matrix*> matrices, int64_t count, Workspace& memory);
+  // The matrices take the same number of channels.
+  Inputs(const std::vector<Matrix>& matrices, int64_t count, Workspace& memory);
 
   // Sets `count` channels of vector i, from the start of a group on.
   void set(int64_t i, const float* channels, int count, int group = 0) const {
@@ -134,7 +134,13 @@ void multiply_all(const Matrix& matrix, const Inputs& inputs, Emit emit) {
       });
 }
 
-// Writes the products with several matrices side by side, as [inputs][all their outputs].
-void project(const Matrix* matrices, int count, const Inputs& inputs, float* out);
+inline int64_t total_outputs(const Matrix* matrices, size_t count) {
+  int64_t total = 0;
+  for (size_t m = 0; m < count; ++m) total += matrices[m].outputs;
+  return total;
+}
+
+// Writes the products with several matrices side by side, in out[inputs][stride].
+void project(const Matrix* matrices, int count, const Inputs& inputs, float* out, int64_t stride);
 
 }  // namespace foveal

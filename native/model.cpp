@@ -1,93 +1,132 @@
 #include "model.h"
 
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace foveal {
 
 ForwardPass::ForwardPass(const Model& model, std::vector<Span> spans,
-                         std::vector<int64_t> token_ids, float threshold, float* out)
-    : model_(model), token_ids_(std::move(token_ids)), out_(out) {
+                         std::vector<int64_t> token_ids, float threshold, bool is_observed,
+                         float* out)
+    : model_(model),
+      token_ids_(std::move(token_ids)),
+      out_(out),
+      last_for_all_(int(model.blocks.size()) - 1) {
   batch_.spans = std::move(spans);
   batch_.threshold = threshold;
-  batch_.hidden_size = model.hidden_size();
   for (const Span& span : batch_.spans) {
-    check_indexes(span);
+    check_caches(span);
     batch_.vectors += span.vectors();
   }
   if (model.embedding && int64_t(token_ids_.size()) != batch_.vectors) {
     throw std::invalid_argument("the cache has several rows, and the tokens are one sequence");
   }
-  const int64_t floats = batch_.vectors * (model.hidden_size() + model.head_dim());
-  batch_.hidden = reinterpret_cast<float*>(memory_.reserve(floats * sizeof(float)));
-  batch_.rotations = batch_.hidden + batch_.vectors * model.hidden_size();
+  while (!is_observed && !model.blocks[last_for_all_].writes_cache()) --last_for_all_;
+  allocate_tables();
 }
 
 bool ForwardPass::run(int stop, float* observed) {
   if (!started_) {
-    if (model_.embedding) embed();
-    write_rotations();
+    if (model_.embedding) embed(*model_.embedding, batch_.hidden);
+    if (model_.layer_embedding) embed_for_layers(*model_.layer_embedding);
+    write_positions();
     started_ = true;
   }
   const int last = int(model_.blocks.size()) - 1;
-  for (; layer_ < stop && layer_ <= last; ++layer_) {
-    if (!run_block(model_.blocks[layer_], layer_, layer_ == last, batch_, observed)) return false;
+  for (; layer_ < stop && layer_ <= last && batch_.vectors > 0; ++layer_) {
+    const bool only_wanted = layer_ == last_for_all_;
+    if (!run_block(model_.blocks[layer_], layer_, only_wanted, batch_, observed)) return false;
     if (layer_ == last && batch_.vectors > 0) write_results();
   }
   return true;
 }
 
-void ForwardPass::set_indexes(size_t span, std::vector<const Index*> indexes) {
-  batch_.spans.at(span).indexes = std::move(indexes);
-  check_indexes(batch_.spans[span]);
+void ForwardPass::set_caches(size_t span, std::vector<LayerCache> caches) {
+  batch_.spans.at(span).caches = std::move(caches);
+  check_caches(batch_.spans[span]);
 }
 
-void ForwardPass::check_indexes(const Span& span) const {
-  bool fit = span.indexes.size() == model_.blocks.size();
-  for (size_t layer = 0; fit && layer < span.indexes.size(); ++layer) {
-    const Index& index = *span.indexes[layer];
-    const SelfAttention& mixer = model_.blocks[layer].mixer;
-    fit = index.batch == span.rows() && index.dim == mixer.head_dim &&
-          index.kv_heads * index.dim == mixer.key_size();
+void ForwardPass::check_caches(const Span& span) const {
+  bool fit = span.caches.size() == model_.blocks.size();
+  for (int layer = 0; fit && size_t(layer) < span.caches.size(); ++layer) {
+    fit = std::visit([&](const auto& mixer) { return fits(mixer, layer, span); },
+                     model_.blocks[layer].mixer);
   }
   if (!fit) throw std::invalid_argument("the cache was made for a model of other sizes");
 }
 
-void ForwardPass::embed() {
-  const auto& [table, multiplier] = *model_.embedding;
-  const int size = batch_.hidden_size;
-  unpack(table, token_ids_.data(), batch_.vectors, batch_.hidden);
-  for (int64_t i = 0; i < batch_.vectors * size; ++i) batch_.hidden[i] *= multiplier;
+void ForwardPass::allocate_tables() {
+  batch_.hidden.size = model_.final_norm.size;
+  batch_.layer_inputs.size =
+      model_.layer_embedding ? model_.layer_embedding->projection.outputs : 0;
+  batch_.positions.size = 1;
+  for (const Rope& rope : batch_.spans.at(0).ropes)
+    batch_.rotations.push_back({nullptr, 2 * rope.pairs});
+  std::vector<Table*> tables{&batch_.hidden, &batch_.layer_inputs, &batch_.positions};
+  for (Table& table : batch_.rotations) tables.push_back(&table);
+
+  int64_t size = 0;
+  for (const Table* table : tables) size += table->size;
+  float* next = memory_.floats(batch_.vectors * size);
+  for (Table* table : tables)
+    table->data = std::exchange(next, next + batch_.vectors * table->size);
 }
 
-void ForwardPass::write_rotations() {
-  const int head_dim = model_.head_dim();
-  float* rotations = batch_.rotations;
+void ForwardPass::embed(const Embedding& embedding, Table out) const {
+  unpack(embedding.table, token_ids_.data(), batch_.vectors, out.data);
+  const float multiplier = embedding.multiplier;
+  std::for_each(out.data, out[batch_.vectors], [=](float& x) { x *= multiplier; });
+}
+
+void ForwardPass::embed_for_layers(const LayerEmbedding& embedding) {
+  const Table rows = batch_.layer_inputs;
+  if (embedding.table) embed(*embedding.table, rows);
+  static thread_local Workspace memory;
+  const Table projected{memory.floats(batch_.vectors * rows.size), rows.size};
+  linear(embedding.projection, batch_.hidden.data, batch_.vectors, projected.data);
+  const float scale = embedding.projection_scale;
+  for_each_vector(batch_.vectors, [&](int64_t i, int) {
+    float *own = projected[i], *row = rows[i];
+    for (int c = 0; c < rows.size; ++c) own[c] *= scale;
+    for (int c = 0; c < rows.size; c += embedding.norm.size)
+      rms_norm(embedding.norm, own + c, own + c);
+    for (int c = 0; c < rows.size; ++c) row[c] = (own[c] + row[c]) * float(M_SQRT1_2);
+  });
+}
+
+void ForwardPass::write_positions() {
+  int64_t first = 0;
   for (const Span& span : batch_.spans) {
     for_each_vector(span.vectors(), [&](int64_t i, int) {
       const float position =
           span.positions ? span.positions[i] : float(span.start + i % span.tokens);
-      write_rotation(span.rope, position, head_dim, rotations + i * head_dim);
+      *batch_.positions[first + i] = position;
+      for (size_t rope = 0; rope < span.ropes.size(); ++rope) {
+        write_rotation(span.ropes[rope], position, batch_.rotations[rope][first + i]);
+      }
     });
-    rotations += span.vectors() * head_dim;
+    first += span.vectors();
   }
 }
 
 void ForwardPass::write_results() {
-  const int size = batch_.hidden_size;
   if (!model_.head) {
-    for_each_vector(batch_.vectors, [&](int64_t i, int) {
-      rms_norm(model_.final_norm, batch_.hidden + i * size, size, out_ + i * size);
-    });
+    const Table out{out_, batch_.hidden.size};
+    for_each_vector(batch_.vectors,
+                    [&](int64_t i, int) { rms_norm(model_.final_norm, batch_.hidden[i], out[i]); });
     return;
   }
   const Head& head = *model_.head;
   static thread_local Workspace memory;
-  const Inputs normed({&head.matrix}, batch_.vectors, memory);
-  set_normed_inputs(model_.final_norm, batch_, normed);
+  const Inputs normed({head.matrix}, batch_.vectors, memory);
+  set_inputs(model_.final_norm, batch_, normed);
   const float divisor = head.divisor;
   multiply_all(head.matrix, normed, [&](int64_t i, int output, const float* results, int count) {
-    float* logits = out_ + i * head.matrix.outputs + output;
-    for (int k = 0; k < count; ++k) logits[k] = results[k] / divisor;
+    float logits[kStrip];
+    for (int k = 0; k < kStrip; ++k) logits[k] = results[k] / divisor;
+    if (head.softcap) kernels().apply_cap(head.softcap, logits, kStrip);
+    std::copy_n(logits, count, out_ + i * head.matrix.outputs + output);
   });
 }
 

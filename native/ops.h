@@ -41,18 +41,17 @@ struct Counts {
 // Returns false if the storage type overflowed; the first `length` tokens are then unchanged.
 bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor& values);
 
-// Causal attention, with the last query at the last key. `exact` is null, or zeroed
-// [batch][query heads][queries][length] in which to mark the keys attended exactly.
-Counts attention(const Keys& keys, const Tensor& query, float scale, float threshold,
-                 const Tensor& out, bool* exact);
-
-// The arguments of `attention`.
+// Causal attention, with the last query at the last key. A sliding window is attended densely, and
+// adds only bytes to the counts.
 struct Call {
   Keys keys;
   Tensor query;
   float scale, threshold;
   Tensor out;
+  // Null, or zeroed [batch][query heads][queries][length] in which to mark the keys attended
+  // exactly. Not for a sliding window.
   bool* exact;
+  ScoreRules rules = {};
 };
 
 // Where the tile of positions that starts at `first` ends.
@@ -61,7 +60,7 @@ int64_t tile_end(const Call& call, int64_t first);
 // Does some heads and positions of a call, but skips a head whose pager overflows.
 Counts attend_part(const Call& call, Range heads, Range positions);
 
-// Marks the keys with q.k >= min_score in `hits`, which is shaped and zeroed like `exact`.
+// Marks the keys with q.k >= min_score in `hits`, which is shaped and zeroed like Call::exact.
 // The index has no pager.
 void search(const Keys& keys, const Tensor& query, double min_score, bool* hits);
 

@@ -41,7 +41,9 @@ class Trial {
     try_index(Storage::kBFloat16, 128, 4);
     try_index(Storage::kFloat32, 24, 1);
     for (int format = 0; format < kFormatCount; ++format) try_format(Format(format));
-    try_gate();
+    try_activations();
+    try_recurrence("delta_rule", kernel.delta_rule);
+    try_recurrence("state_space", kernel.state_space);
   }
 
   std::vector<Result> results;
@@ -190,10 +192,23 @@ class Trial {
     }
   }
 
-  void try_gate() {
-    std::vector<float> values = random(kStrip);
-    kernel_.apply_gate(random(kStrip, 8).data(), values.data(), kStrip);
+  void try_activations() {
+    std::vector<float> values = random(kStrip, 8);
+    kernel_.apply_gate({1.5f, 0.1f, 4, 1}, random(kStrip, 8).data(), values.data(), kStrip);
     note("apply_gate", kFloatRounding, values.data(), kStrip);
+    kernel_.apply_cap(5, values.data(), kStrip);
+    note("apply_cap", kFloatRounding, values.data(), kStrip);
+  }
+
+  void try_recurrence(const char* entry, void (*run)(const Recurrence&)) {
+    constexpr int kKeys = 32, kValues = 80, kSteps = 2;
+    std::vector<float> state = random(kKeys * kValues), out(kSteps * kValues);
+    const std::vector<float> numbers = random((kSteps + 1) * kValues);
+    const float* x = numbers.data();
+    run({state.data(), kKeys, kValues, x, x + 1, x + 2, x + 3, x + 4, kValues, kSteps, out.data(),
+         kValues});
+    note(entry, kFloatRounding, out.data(), out.size());
+    note(entry, kFloatRounding, state.data(), state.size());
   }
 
   const Kernels& kernel_;

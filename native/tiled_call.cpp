@@ -8,13 +8,21 @@
 namespace foveal {
 namespace {
 
+constexpr int kSpanBlocks = 16;
 constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the cache.
 constexpr int kDenseRows = 2 * kMaxPanelRows;
 constexpr int kMinPanelRows = 12;   // Fewer would leave most of a panel empty.
 constexpr float kCoarseValues = 4;  // Times the median value step.
 
+bool uses_codes(const Call& call) { return call.threshold > 0 && !call.rules.window; }
+
 bool is_coded(const Call& call, int64_t position) {
-  return call.threshold > 0 && position >= kDenseBefore;
+  return uses_codes(call) && position >= kDenseBefore;
+}
+
+// A lone KV head has no other to keep the threads busy, so a short text is cut more finely.
+int coded_span_blocks(const Index& index, int64_t blocks) {
+  return index.kv_heads > 1 ? kSpanBlocks : int(std::clamp<int64_t>(blocks / 8, 2, kSpanBlocks));
 }
 
 }  // namespace
@@ -24,10 +32,10 @@ int64_t tile_end(const Call& call, int64_t first) {
   const bool coded = is_coded(call, first);
   const int64_t end = first + std::max((coded ? kCodedRows : kDenseRows) / group, 1);
   if (coded) return std::min({end, call.keys.length, (first / kBlock + 1) * kBlock});
-  return std::min({end, call.keys.length, call.threshold > 0 ? kDenseBefore : end});
+  return std::min({end, call.keys.length, uses_codes(call) ? kDenseBefore : end});
 }
 
-TiledCall::TiledCall(const Call& call, Range heads, Range positions)
+TiledCall::TiledCall(const Call& call, Range heads, Range positions, int threads)
     : call_(call),
       heads_(heads),
       scale_(float(call.scale * M_LOG2E)),
@@ -36,6 +44,9 @@ TiledCall::TiledCall(const Call& call, Range heads, Range positions)
       visible_(visible_sets(keys_)) {
   for (int64_t first = positions.begin; first < positions.end; first = tiles_.back().end) {
     tiles_.push_back({first, std::min(tile_end(call, first), positions.end)});
+  }
+  if (!is_coded(call, positions.end - 1)) {
+    while (shares_ < group_ && (jobs() < threads || group_ % shares_)) ++shares_;
   }
   // The longest go first, so that the threads finish together.
   std::reverse(tiles_.begin(), tiles_.end());
@@ -53,15 +64,21 @@ Job TiledCall::make_job(int64_t number, Carver& carver) const {
   Job job{};
   Tile& tile = job.tile;
   tile.index = &keys_.index;
-  tile.head = heads_.begin + number / tiles_.size();
+  const int64_t share = number / tiles_.size();
+  tile.head = heads_.begin + share / shares_;
   tile.first = positions.begin;
   tile.positions = int(positions.end - positions.begin);
-  tile.group = group_;
+  tile.group = group_ / shares_;
+  tile.first_in_group = int(share % shares_) * tile.group;
+  const auto [window, softcap, sinks] = call_.rules;
+  tile.rules = {window, softcap * kLog2E, sinks ? sinks + query_head(tile, query_, 0) : nullptr};
   tile.visible = visible_.data() + tile.head / keys_.index.kv_heads * blocks_for(keys_.length);
   tile.threshold = call_.threshold;
   job.coded = is_coded(call_, tile.first);
   job.blocks = job.coded ? tile.first / kBlock : blocks_for(positions.end);
-  job.spans = int((job.blocks + kSpanBlocks - 1) / kSpanBlocks);
+  job.first_block = window ? std::max<int64_t>(tile.first + 1 - window, 0) / kBlock : 0;
+  job.span_blocks = job.coded ? coded_span_blocks(keys_.index, job.blocks) : kSpanBlocks;
+  job.spans = int((job.blocks - 1) / job.span_blocks - job.first_block / job.span_blocks + 1);
   allocate(tile, job.coded ? job.blocks : 0, carver);
   job.steps = carver.take<float>(job.blocks);
   job.partials = carver.take<Partial>(job.spans);
@@ -120,11 +137,12 @@ void TiledCall::finish(const Job& job) {
 void TiledCall::write_output(const Job& job, int row) const {
   const Index& index = keys_.index;
   const Tile& tile = job.tile;
-  float* out =
-      call_.out.row(tile.head / index.kv_heads, tile.head % index.kv_heads * group_ + row % group_,
-                    tile.first - start_ + row / group_);
-  float top = std::numeric_limits<float>::lowest(), sum = 0;
+  float* out = call_.out.row(tile.head / index.kv_heads, query_head(tile, query_, row),
+                             tile.first - start_ + row / tile.group);
+  const float sink = tile.rules.sinks ? tile.rules.sinks[row % tile.group] * kLog2E : -INFINITY;
+  float top = std::max(std::numeric_limits<float>::lowest(), sink);
   for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
+  float sum = tile.rules.sinks ? std::exp2(sink - top) : 0;
   std::fill_n(out, index.dim, 0.f);
   for (int i = 0; i < job.spans; ++i) {
     const Partial& partial = job.partials[i];
@@ -141,10 +159,10 @@ void TiledCall::mark_exact(const Job& job, int row) const {
   const Tile& tile = job.tile;
   bool* marks = audit_row(call_.exact, tile, query_, tile.first - start_, row, keys_.length);
   if (job.coded) {
-    const Picks& picks = tile.picks[row / group_];
+    const Picks& picks = tile.picks[row / tile.group];
     for (int64_t i = 0; i < picks.count; ++i) marks[picks.tokens[i]] = true;
   } else {
-    for (int64_t token = 0; token <= tile.first + row / group_; ++token) {
+    for (int64_t token = 0; token <= tile.first + row / tile.group; ++token) {
       marks[token] = contains(tile.visible[token / kBlock], token % kBlock);
     }
   }
@@ -152,6 +170,15 @@ void TiledCall::mark_exact(const Job& job, int row) const {
 
 void TiledCall::count(const Job& job) {
   const Tile& tile = job.tile;
+  if (tile.first_in_group > 0) return;  // The first share counts for the whole group.
+  const int width = keys_.index.width;
+  const int64_t row_bytes = 2 * width * element_bytes(keys_.index.storage);
+  if (const int64_t window = tile.rules.window) {
+    for (int i = 0; i < tile.positions; ++i) {
+      bytes_read_ += std::min(tile.first + i + 1, window) * row_bytes;
+    }
+    return;
+  }
   int64_t seen = 0, visible = 0, exact = 0;
   for (int64_t start = 0; start < tile.first; start += 64) {
     const uint64_t bits = tile.visible[start / kBlock].words[start % kBlock / 64];
@@ -166,8 +193,7 @@ void TiledCall::count(const Job& job) {
   exact_count_ += exact * group_;
   visible_count_ += visible * group_;
 
-  const int width = keys_.index.width;
-  int64_t bytes = exact * 2 * width * element_bytes(keys_.index.storage);
+  int64_t bytes = exact * row_bytes;
   if (job.coded) {
     bytes += job.blocks * (record_bytes(width) - value_bytes(width));
     for (int i = 0; i < job.spans; ++i) bytes += *job.partials[i].value_blocks * value_bytes(width);

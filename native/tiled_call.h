@@ -12,28 +12,30 @@
 
 namespace foveal {
 
-constexpr int kSpanBlocks = 16;  // Each span is summed apart, so that any thread may take it.
-
 // A tile with the memory to run it.
 struct Job {
   Tile tile;
-  bool coded;      // Whether it attends through the codes, and not densely.
-  int64_t blocks;  // Those to scan if coded, or else all that it attends.
-  int spans;
-  Partial* partials;  // [spans]
-  float* steps;       // [blocks]
+  bool coded;              // Whether it attends through the codes, and not densely.
+  int64_t blocks;          // Those to scan if coded, or else all up to its last position.
+  int64_t first_block;     // Those before it lie outside a sliding window.
+  int spans, span_blocks;  // Each span is summed apart, so that any thread may take it.
+  Partial* partials;       // [spans]
+  float* steps;            // [blocks]
 
   int rows() const { return tile.positions * tile.group; }
-  Range span(int64_t i) const { return {i * kSpanBlocks, std::min((i + 1) * kSpanBlocks, blocks)}; }
+  Range span(int64_t i) const {
+    const int64_t begin = (first_block / span_blocks + i) * span_blocks;
+    return {std::max(begin, first_block), std::min(begin + span_blocks, blocks)};
+  }
 };
 
 class TiledCall {
  public:
   // Covers these heads and positions of the call, which must outlive it.
-  TiledCall(const Call& call, Range heads, Range positions);
+  TiledCall(const Call& call, Range heads, Range positions, int threads);
 
   // Jobs are numbered head by head. Within a head, the longest comes first.
-  int64_t jobs() const { return int64_t(tiles_.size()) * (heads_.end - heads_.begin); }
+  int64_t jobs() const { return int64_t(tiles_.size()) * shares_ * (heads_.end - heads_.begin); }
   int64_t cached_blocks() const { return start_ / kBlock; }  // Those before the first query.
   size_t job_bytes() const { return job_bytes_; }            // Enough for any job.
   int64_t scratch_size() const { return scratch_size_; }     // The floats that `attend` needs.
@@ -64,6 +66,7 @@ class TiledCall {
   const Range heads_;
   const float scale_;
   const int group_;
+  int shares_ = 1;  // Dense jobs that are too few for the threads each take a share of the group.
   const int64_t start_;  // The first query's position.
   const std::vector<KeySet> visible_;
   std::vector<Range> tiles_;  // Of positions; the same for every head.

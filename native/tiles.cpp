@@ -49,10 +49,9 @@ void allocate(Tile& tile, int64_t blocks, Carver& carver) {
 
 void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale) {
   const Index& index = *tile.index;
-  const int64_t batch = tile.head / index.kv_heads, kv_head = tile.head % index.kv_heads;
+  const int64_t batch = tile.head / index.kv_heads;
   for (int row = 0; row < tile.positions * tile.group; ++row) {
-    const float* source =
-        query.row(batch, kv_head * tile.group + row % tile.group, first + row / tile.group);
+    const float* source = query.row(batch, query_head(tile, query, row), first + row / tile.group);
     float* target = tile.queries + row * index.width;
     double norm = 0;
     for (int c = 0; c < index.dim; ++c) {
@@ -66,8 +65,9 @@ void load_queries(const Tile& tile, const Tensor& query, int64_t first, float sc
 
 bool* audit_row(bool* audit, const Tile& tile, const Tensor& query, int64_t first, int row,
                 int64_t length) {
-  const int64_t query_head = tile.head * tile.group + row % tile.group;
-  return audit + (query_head * query.tokens + first + row / tile.group) * length;
+  const int64_t head =
+      tile.head / tile.index->kv_heads * query.heads + query_head(tile, query, row);
+  return audit + (head * query.tokens + first + row / tile.group) * length;
 }
 
 }  // namespace foveal

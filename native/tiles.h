@@ -31,6 +31,12 @@ void with_tiles(Tile shape, int64_t blocks, int64_t tasks, Workspace& workspace,
   });
 }
 
+// The query head of a tile's row, within its row of the batch.
+inline int64_t query_head(const Tile& tile, const Tensor& query, int row) {
+  const int kv_heads = tile.index->kv_heads;
+  return tile.head % kv_heads * (query.heads / kv_heads) + tile.first_in_group + row % tile.group;
+}
+
 // Copies the tile's queries, from token `first` of `query` on, multiplied by `scale`.
 void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale);
 

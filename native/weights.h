@@ -99,6 +99,7 @@ struct Matrix {
   const float* bias;    // May be null.
   int outputs, inputs;  // A block format's inputs fill whole blocks.
   Format format;
+  int spacing = 1;  // For floats: 2 where its rows and biases alternate with another matrix's.
 };
 
 static constexpr const FormatInfo& info_of(Format format) { return kFormats[int(format)]; }

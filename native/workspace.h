@@ -51,6 +51,8 @@ class Workspace {
     return reinterpret_cast<std::byte*>(lines_.get());
   }
 
+  float* floats(size_t count) { return reinterpret_cast<float*>(reserve(count * sizeof(float))); }
+
  private:
   struct alignas(64) Line {
     std::byte bytes[64];

@@ -3,12 +3,12 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "ops.h"
@@ -32,6 +32,7 @@ inline Tensor tensor(const View& view) {
 
 constexpr nb::call_guard<nb::gil_scoped_release> without_gil;
 
+void bind_blocks(nb::module_& m);
 void bind_model(nb::module_& m);
 void bind_offload(nb::module_& m);
 void bind_pager(nb::module_& m);

@@ -1,3 +1,4 @@
+// The forward pass.
 #include "model.h"
 
 #include <nanobind/ndarray.h>
@@ -11,49 +12,45 @@ namespace {
 
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig>;
 
-void bind_blocks(nb::module_& m) {
-  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, uintptr_t weight, float epsilon) {
-    *self = {at<float>(weight), epsilon};
-  });
-  nb::class_<SelfAttention>(m, "SelfAttention")
-      .def(nb::init<std::array<Matrix, 3>, Matrix, std::optional<Norm>, std::optional<Norm>, int,
-                    float>(),
-           "qkv"_a, "output"_a, "query_norm"_a.none(), "key_norm"_a.none(), "head_dim"_a,
-           "scale"_a);
-  nb::class_<FeedForward>(m, "FeedForward")
-      .def(nb::init<Experts, std::optional<Matrix>, int, Supplier>(), "experts"_a,
-           "router"_a.none(), "top_k"_a, "supply"_a.none());
-  nb::class_<Block>(m, "Block")
-      .def(nb::init<Norm, SelfAttention, Norm, FeedForward, float>(), "input_norm"_a, "mixer"_a,
-           "post_attention_norm"_a, "feed_forward"_a, "residual_scale"_a);
-  nb::class_<Embedding>(m, "Embedding").def(nb::init<Matrix, float>());
-  nb::class_<Head>(m, "Head").def(nb::init<Matrix, float>());
-  nb::class_<Model>(m, "Model")
-      .def(nb::init<std::optional<Embedding>, std::vector<Block>, Norm, std::optional<Head>>(),
-           "embedding"_a.none(), "blocks"_a, "final_norm"_a, "head"_a.none());
+Floats view_of(const ForwardPass& pass, Table table) {
+  return Floats(table.data, {size_t(pass.batch().vectors), size_t(table.size)});
 }
 
-void bind_pass(nb::module_& m) {
-  nb::class_<Rope>(m, "Rope").def("__init__", [](Rope* self, uintptr_t frequencies, float factor) {
-    *self = {at<float>(frequencies), factor};
+void bind_span(nb::module_& m) {
+  nb::class_<Rope>(m, "Rope").def("__init__",
+                                  [](Rope* self, uintptr_t frequencies, int pairs, float factor) {
+                                    *self = {at<float>(frequencies), pairs, factor};
+                                  });
+  nb::class_<RecurrentState>(m, "RecurrentState")
+      .def("__init__",
+           [](RecurrentState* self, uintptr_t recent, uintptr_t matrices, uintptr_t journal,
+              int64_t rows, int64_t recent_size, int64_t matrices_size) {
+             *self = {at<float>(recent), at<float>(matrices), at<float>(journal), rows,
+                      recent_size,       matrices_size};
+           });
+  nb::class_<Span>(m, "Span").def("__init__", [](Span* self, std::vector<LayerCache> caches,
+                                                 int64_t rows, int64_t start, int64_t tokens,
+                                                 int64_t outputs, std::vector<Rope> ropes,
+                                                 uintptr_t positions, uintptr_t mask) {
+    new (self) Span{std::move(caches),    rows,          start, tokens, outputs, std::move(ropes),
+                    at<float>(positions), at<bool>(mask)};
   });
-  nb::class_<Span>(m, "Span").def(
-      "__init__", [](Span* self, std::vector<const Index*> indexes, int64_t start, int64_t tokens,
-                     int64_t outputs, Rope rope, uintptr_t positions, uintptr_t mask) {
-        new (self) Span{std::move(indexes),   start,         tokens, outputs, rope,
-                        at<float>(positions), at<bool>(mask)};
-      });
+}
 
+}  // namespace
+
+void bind_model(nb::module_& m) {
+  bind_span(m);
   nb::class_<ForwardPass>(m, "ForwardPass")
       .def(
           "__init__",
           [](ForwardPass* self, const Model& model, std::vector<Span> spans,
-             std::vector<int64_t> token_ids, float threshold, Floats out) {
-            new (self)
-                ForwardPass(model, std::move(spans), std::move(token_ids), threshold, out.data());
+             std::vector<int64_t> token_ids, float threshold, bool is_observed, Floats out) {
+            new (self) ForwardPass(model, std::move(spans), std::move(token_ids), threshold,
+                                   is_observed, out.data());
           },
-          "model"_a, "spans"_a, "token_ids"_a, "threshold"_a, "out"_a.noconvert())
-      // Returns None, or the span and the layer whose index overflowed.
+          "model"_a, "spans"_a, "token_ids"_a, "threshold"_a, "is_observed"_a, "out"_a.noconvert())
+      // Returns None, or the span and the layer whose cache overflowed.
       .def(
           "run",
           [](ForwardPass& self, int stop, int threads,
@@ -63,25 +60,18 @@ void bind_pass(nb::module_& m) {
             return std::pair(self.batch().appended, self.layer());
           },
           without_gil)
-      .def("set_indexes", &ForwardPass::set_indexes)
+      .def("set_caches", &ForwardPass::set_caches)
       .def(
-          "hidden",
-          [](const ForwardPass& self) {
-            const Batch& batch = self.batch();
-            return Floats(batch.hidden, {size_t(batch.vectors), size_t(batch.hidden_size)});
-          },
+          "hidden", [](const ForwardPass& self) { return view_of(self, self.batch().hidden); },
+          nb::rv_policy::reference_internal)
+      .def(
+          "layer_inputs",
+          [](const ForwardPass& self) { return view_of(self, self.batch().layer_inputs); },
           nb::rv_policy::reference_internal)
       .def("counts", [](const ForwardPass& self) {
         const Counts& counts = self.batch().counts;
         return std::tuple(counts.exact, counts.visible, counts.bytes);
       });
-}
-
-}  // namespace
-
-void bind_model(nb::module_& m) {
-  bind_blocks(m);
-  bind_pass(m);
 }
 
 }  // namespace foveal

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "attention.h"
 #include "bindings.h"
 #include "dispatch.h"
 #include "experts.h"
@@ -57,9 +58,11 @@ void bind_index(nb::module_& m) {
   m.def(
       "attention",
       [](const Index& index, int64_t length, uintptr_t mask, View query, float scale,
-         float threshold, View out, uintptr_t exact) {
-        const Counts counts = attention({index, length, at<bool>(mask)}, tensor(query), scale,
-                                        threshold, tensor(out), at<bool>(exact));
+         float threshold, View out, uintptr_t exact, float softcap, uintptr_t sinks) {
+        const Keys keys{index, length, at<bool>(mask)};
+        const ScoreRules rules{0, softcap, at<float>(sinks)};
+        const Counts counts = attention(
+            {{keys, tensor(query), scale, threshold, tensor(out), at<bool>(exact), rules}});
         return std::tuple(counts.exact, counts.visible, counts.bytes);
       },
       without_gil);
@@ -81,11 +84,19 @@ void bind_weights(nb::module_& m) {
   m.def("matrix_bytes", matrix_bytes);
 
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, uintptr_t data, uintptr_t bias, int outputs, int inputs,
-                          Format format) {
-        *self = {at<std::byte>(data), at<float>(bias), outputs, inputs, format};
-      });
-  nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix>());
+      .def(
+          "__init__",
+          [](Matrix* self, uintptr_t data, uintptr_t bias, int outputs, int inputs, Format format,
+             int spacing) {
+            *self = {at<std::byte>(data), at<float>(bias), outputs, inputs, format, spacing};
+          },
+          "data"_a, "bias"_a, "outputs"_a, "inputs"_a, "format"_a, "spacing"_a = 1)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("format", &Matrix::format);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<float, float, float, float>(), "slope"_a, "cubic"_a, "limit"_a, "shift"_a);
+  nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix, Activation>());
 
   m.def(
       "pack",
@@ -116,7 +127,7 @@ void bind_weights(nb::module_& m) {
       [](const Experts& experts, uintptr_t input, int64_t count, uintptr_t chosen,
          uintptr_t weights, int top_k, uintptr_t out) {
         Workspace memory;
-        const Inputs inputs({&experts[0].gate, &experts[0].up}, count, memory);
+        const Inputs inputs({experts[0].gate, experts[0].up}, count, memory);
         inputs.set_all(at<float>(input));
         add_experts(experts, inputs, {at<int64_t>(chosen), at<float>(weights), top_k},
                     at<float>(out));
@@ -136,6 +147,7 @@ NB_MODULE(_native, m) {
   bind_pager(m);
   bind_weights(m);
   bind_offload(m);
+  bind_blocks(m);
   bind_model(m);
   bind_rounding(m);
 }

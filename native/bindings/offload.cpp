@@ -15,7 +15,7 @@ void bind_offload(nb::module_& m) {
       [](const Experts& shapes, const Supplier& supply, uintptr_t input, int64_t count,
          uintptr_t chosen, uintptr_t weights, int top_k, uintptr_t out) {
         Workspace memory;
-        const Inputs inputs({&shapes[0].gate, &shapes[0].up}, count, memory);
+        const Inputs inputs({shapes[0].gate, shapes[0].up}, count, memory);
         inputs.set_all(at<float>(input));
         Mixture mixture(shapes, inputs, {at<int64_t>(chosen), at<float>(weights), top_k},
                         at<float>(out));

@@ -8,6 +8,31 @@
 
 namespace foveal::FOVEAL_TARGET {
 
+// The first token in a position's window. It may be negative.
+FOVEAL_INLINE int64_t window_start(const Tile& tile, int position) {
+  return tile.rules.window ? tile.first + position + 1 - tile.rules.window : 0;
+}
+
+// The keys of a block that some positions may see.
+struct KeyList {
+  const uint32_t* tokens;
+  int count;
+  // How many of the first lie before every window. They stay listed, short of a whole vector, so
+  // that a key has the same lane in any tile. Their rows may hold anything.
+  int hidden;
+};
+
+// For the positions from `first` to before `end`. `tokens` has room for a block.
+inline KeyList list_keys(const Tile& tile, int64_t block, int first, int end, uint32_t* tokens) {
+  const int count =
+      list_tokens(tile.visible[block], block, tile.first + end - block * kBlock, tokens);
+  int hidden = 0;
+  while (hidden < count && tokens[hidden] < window_start(tile, first)) ++hidden;
+  if (hidden == count) return {tokens, 0, 0};
+  const int dropped = hidden / kLanes * kLanes;
+  return {tokens + dropped, count - dropped, hidden - dropped};
+}
+
 // Scores the listed keys with a lane for each, so that channels are summed in order, as in a panel.
 template <class T, int Rows>
 void score_in_order(const Tile& tile, const uint32_t* tokens, int count, const float* queries,
@@ -38,7 +63,6 @@ void score_in_order(const Tile& tile, const uint32_t* tokens, int count, const f
     }
     for (int r = 0; r < Rows; ++r) store(scores + r * stride + i, sums[r]);
   }
-  for (int r = 0; r < Rows; ++r) store(scores + r * stride + count, splat(-kInfinity));
 }
 
 // For a few queries, where reading the rows is the cost.
@@ -47,23 +71,27 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
   constexpr int kStride = kBlock + kLanes;
   float* weights = out.scratch;
   float* scores = weights + tile.group * kBlock;
-  uint32_t tokens[kBlock];
+  uint32_t listed[kBlock];
   clear(out, tile.positions * tile.group, width);
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     for (int position = 0; position < tile.positions; ++position) {
-      const int64_t limit = tile.first + position + 1 - block * kBlock;
-      const int count = list_tokens(tile.visible[block], block, limit, tokens);
+      const KeyList keys = list_keys(tile, block, position, position + 1, listed);
+      const int count = keys.count, hidden = keys.hidden;
       if (count == 0) continue;
       with_storage(tile.index->storage, [&](auto type) {
         in_groups<4>(tile.group, [&](auto rows, int g) {
           score_in_order<decltype(type), rows.value>(
-              tile, tokens, count, tile.queries + (position * tile.group + g) * width,
+              tile, keys.tokens, count, tile.queries + (position * tile.group + g) * width,
               scores + g * kStride, kStride);
         });
       });
       for (int g = 0; g < tile.group; ++g) {
         const int row = position * tile.group + g;
-        const float top = larger(top_of(scores + g * kStride, count), out.max[row]);
+        float* own = scores + g * kStride;
+        if (tile.rules.softcap) apply_cap(tile.rules.softcap, own, count);
+        for (int i = 0; i < hidden; ++i) own[i] = -kInfinity;
+        store(own + count, splat(-kInfinity));
+        const float top = larger(top_of(own, count), out.max[row]);
         if (top > out.max[row]) {
           const float decay = exp2(out.max[row] - top);
           float* total = out.total + row * width;
@@ -71,10 +99,11 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
           out.sum[row] *= decay;
           out.max[row] = top;
         }
-        const F sums = exponentiate(scores + g * kStride, count, top, weights + g * kBlock);
+        const F sums = exponentiate(own, count, top, weights + g * kBlock);
         for (int lane = 0; lane < kLanes; ++lane) out.sum[row] += sums[lane];
       }
-      add_exact_values(tile, tokens, count, weights, out.total + position * tile.group * width);
+      add_exact_values(tile, keys.tokens + hidden, count - hidden, weights + hidden,
+                       out.total + position * tile.group * width);
     }
   }
 }
@@ -128,6 +157,7 @@ inline void attend_panel(const Tile& tile, int first_row, const Panel& panel,
   while (count > 0 && tokens[count - 1] > last) --count;
   if (count == 0) return;
   multiply_panel<false>(keys, count, width, width, 1, panel.queries, nullptr, scores);
+  if (tile.rules.softcap) apply_cap(tile.rules.softcap, scores, count * kPanelRows);
   F decay[kPanelVectors];
   for (int v = 0; v < kPanelVectors; ++v) {
     float* lanes = scores + v * kLanes;
@@ -137,6 +167,13 @@ inline void attend_panel(const Tile& tile, int first_row, const Panel& panel,
     for (int i = count - 1; i >= 0 && int(tokens[i]) > positions[0]; --i) {
       float* at = lanes + i * kPanelRows;
       store(at, choose(positions >= int(tokens[i]), load(at), splat(-kInfinity)));
+    }
+    if (tile.rules.window) {
+      const I starts = positions + int(1 - tile.rules.window);
+      for (int i = 0; i < count && int(tokens[i]) < starts[kLanes - 1]; ++i) {
+        float* at = lanes + i * kPanelRows;
+        store(at, choose(starts <= int(tokens[i]), load(at), splat(-kInfinity)));
+      }
     }
     const F before = load(panel.max + v * kLanes);
     F top = before;
@@ -182,10 +219,11 @@ inline void dense_panels(const Tile& tile, Range blocks, const Partial& out) {
     panel.sum[lane] = 0;
   }
 
-  uint32_t tokens[kBlock];
+  uint32_t listed[kBlock];
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-    const int64_t limit = tile.first + tile.positions - block * kBlock;
-    const int count = list_tokens(tile.visible[block], block, limit, tokens);
+    const KeyList list = list_keys(tile, block, 0, tile.positions, listed);
+    const uint32_t* tokens = list.tokens;
+    const int count = list.count;
     with_storage(index.storage, [&](auto type) {
       for (int i = 0; i < count; ++i) {
         const auto* key = key_row<decltype(type)>(index, tile.head, tokens[i]);
@@ -211,7 +249,7 @@ inline void dense_panels(const Tile& tile, Range blocks, const Partial& out) {
     out.max[row] = panel.max[lane];
     out.sum[row] = panel.sum[lane];
   }
-  // A later token's NaN or infinity, times its weight of zero, must not reach earlier rows.
+  // A NaN or an infinity, times its weight of zero, must not reach the rows that do not see it.
   if (!finite) dense_rows(tile, blocks, out);
 }
 

@@ -88,15 +88,14 @@ FOVEAL_INLINE void multiply_int8(const WeightGroup* weights, int groups,
 template <int Rows, class T>
 void multiply_floats(const Matrix& matrix, const T* rows, int output,
                      const std::byte* const* inputs, float* out) {
+  const int64_t stride = int64_t(matrix.inputs) * matrix.spacing;
   const T* weights[4];
-  for (int k = 0; k < 4; ++k) {
-    weights[k] = rows + int64_t(smaller(output + k, matrix.outputs - 1)) * matrix.inputs;
-  }
+  for (int k = 0; k < 4; ++k) weights[k] = rows + smaller(output + k, matrix.outputs - 1) * stride;
   F sums[Rows][4] = {};
   const auto add = [&](int c, auto load_weights) FOVEAL_LAMBDA {
     FOVEAL_UNROLL
     for (int k = 0; k < 4; ++k) {
-      if (Rows == 1) __builtin_prefetch(weights[k] + 4 * matrix.inputs + c);
+      if (Rows == 1) __builtin_prefetch(weights[k] + 4 * stride + c);
       const F w = load_weights(weights[k] + c);
       FOVEAL_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -142,15 +141,8 @@ inline void multiply(const Matrix& matrix, int strip, const std::byte* const* in
   if (!matrix.bias) return;
   const int outputs = smaller(matrix.outputs - first, kStrip);
   for (int i = 0; i < count; ++i) {
-    for (int k = 0; k < outputs; ++k) out[i * kStrip + k] += matrix.bias[first + k];
-  }
-}
-
-inline void apply_gate(const float* gate, float* values, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    const F x = load(gate + i), small = exp2(abs(x) * -1.44269504f);
-    const F sigmoid = choose(x < 0.f, small, splat(1)) / (1.f + small);
-    store(values + i, x * sigmoid * load(values + i));
+    for (int k = 0; k < outputs; ++k)
+      out[i * kStrip + k] += matrix.bias[(first + k) * matrix.spacing];
   }
 }
 

@@ -1,7 +1,9 @@
 // Compiled once for each instruction set.
+#include "kernels/activations.h"
 #include "kernels/attend.h"
 #include "kernels/dense.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrences.h"
 #include "kernels/scan.h"
 #include "kernels/search.h"
 #include "kernels/select.h"
@@ -9,7 +11,8 @@
 namespace foveal::FOVEAL_TARGET {
 
 extern const Products kProducts = {
-    scan, select, attend, dense_rows, dense_panels, search, multiply, apply_gate, HalfSums::kOrder,
+    scan,     select,     attend,    dense_rows, dense_panels, search,
+    multiply, apply_gate, apply_cap, delta_rule, state_space,  HalfSums::kOrder,
 };
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -1,7 +1,7 @@
 // Exact scores and weighted sums over a list of stored rows.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/activations.h"
 
 namespace foveal::FOVEAL_TARGET {
 
@@ -67,7 +67,10 @@ inline void score_exactly(const Tile& tile, int position, const uint32_t* tokens
                                               scores + first * stride, stride);
     });
   });
-  for (int g = 0; g < tile.group; ++g) store(scores + g * stride + count, splat(-kInfinity));
+  for (int g = 0; g < tile.group; ++g) {
+    if (tile.rules.softcap) apply_cap(tile.rules.softcap, scores + g * stride, int(count));
+    store(scores + g * stride + count, splat(-kInfinity));
+  }
 }
 
 // Adds Vectors * kLanes channels, from `channel` on.

@@ -4,6 +4,7 @@
 // q * step is unit * q8 + d, with q8 in int8. So its score is
 //   q.min + unit * (q8.code) + 7.5 * sum(d)     the estimate
 //   + (q * step).e + d.(code - 7.5)             each bounded by Cauchy-Schwarz.
+// A soft cap brings no two numbers further apart, so the bound holds for a capped estimate too.
 #pragma once
 
 #include "kernels/nibbles.h"
@@ -66,8 +67,9 @@ FOVEAL_INLINE Fold fold_queries(const Tile& tile, int first, int64_t block, cons
   for (int r = 0; r < Rows; ++r) {
     const int64_t at = (first + r) * tile.summaries.stride + block;
     tile.summaries.slope[at] = slope[r];
-    tile.summaries.floor[at] =
-        rounding[r] + float_error(width) * tile.query_norms[first + r] * header.key_norm;
+    tile.summaries.floor[at] = rounding[r] +
+                               float_error(width) * tile.query_norms[first + r] * header.key_norm +
+                               kCapError * tile.rules.softcap;
   }
   return {unit, sum_each(offsets) + kMidCode * unit * sum_each(lost)};
 }
@@ -149,6 +151,7 @@ void scan_block(const Tile& tile, int first, int64_t block, const Record& record
     }
   };
   multiply_nibbles<Rows>(record.key_codes, next.key_codes, kBlock, width, q8, emit);
+  if (tile.rules.softcap) apply_cap(tile.rules.softcap, estimates, Rows * kBlock);
   summarise<Rows>(tile, first, block);
 }
 

@@ -101,13 +101,14 @@ class Selection {
     return fma(load(summaries_.slope + at), splat(255), load(summaries_.floor + at));
   }
 
-  // log2 of the picks' mass plus the others' estimated mass, or its lower bound.
+  // log2 of the mass of the picks and any sink, plus the others' estimated mass or its lower bound.
   float log_normaliser(int g, bool lower_bound) const {
     const auto tops = [&](int64_t at) FOVEAL_LAMBDA {
       return load(summaries_.top + at) - (lower_bound ? radii(at) : F{});
     };
     const int64_t begin = offset(g), end = begin + blocks_;
-    F peaks = splat(top_of(exact_scores(g), picks_.count));
+    const float sink = tile_.rules.sinks ? tile_.rules.sinks[g] * kLog2E : -kInfinity;
+    F peaks = splat(larger(sink, top_of(exact_scores(g), picks_.count)));
     for (int64_t at = begin; at < end; at += kLanes) peaks = max(tops(at), peaks);
     const float top = largest(peaks);
     F coded = {}, exact = {};
@@ -116,6 +117,7 @@ class Selection {
     }
     for (int64_t i = 0; i < picks_.count; i += kLanes)
       exact += exp2(load(exact_scores(g) + i) - top);
+    if (tile_.rules.sinks) exact[0] += exp2(sink - top);
     return top + __builtin_log2f(sum(exact + coded * (lower_bound ? 1 / kRoughExcess : 1.f)));
   }
 
@@ -183,7 +185,8 @@ class Selection {
   float score_error(int g, float key_peak) const {
     const int width = tile_.index->width;
     return float_error(width) * tile_.query_norms[first_row_ + g] * key_peak *
-           __builtin_sqrtf(float(width));
+               __builtin_sqrtf(float(width)) +
+           kCapError * tile_.rules.softcap;
   }
 
   // Fixes the row's softmax maximum, and which blocks are light enough to be seen as their mean.

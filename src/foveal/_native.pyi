@@ -43,6 +43,8 @@ def attention(
     threshold: float,
     out: View,
     exact: int,
+    softcap: float,
+    sinks: int,
     /,
 ) -> tuple[int, int, int]: ...
 def search(
@@ -76,12 +78,20 @@ def request_recent(index: Index, length: int, /) -> None: ...
 class Format(Enum): ...  # type: ignore[misc]  # Its members are those of native/weights.h.
 
 class Matrix:
+    outputs: int
+    inputs: int
+    format: Format
     def __init__(
-        self, data: int, bias: int, outputs: int, inputs: int, format: Format, /
+        self, data: int, bias: int, outputs: int, inputs: int, format: Format, spacing: int = 1
     ) -> None: ...
 
+class Activation:
+    def __init__(self, slope: float, cubic: float, limit: float, shift: float) -> None: ...
+
 class Expert:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
+    def __init__(
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation, /
+    ) -> None: ...
 
 def block_size(format: Format, /) -> tuple[int, int]: ...
 def matrix_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
@@ -120,69 +130,155 @@ def read_experts(
     file: RowFile, spans: list[tuple[int, int]], size: int, threads: int, /
 ) -> None: ...
 
+MAX_TAPS: int
+
 class Norm:
-    def __init__(self, weight: int, epsilon: float, /) -> None: ...
+    def __init__(self, weight: int, size: int, epsilon: float, gain_offset: float, /) -> None: ...
 
 class SelfAttention:
     def __init__(
         self,
         *,
-        qkv: list[Matrix],
-        output: Matrix,
+        projections: list[Matrix],
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        is_gated: bool,
         query_norm: Norm | None,
         key_norm: Norm | None,
-        head_dim: int,
+        value_norm: Norm | None,
+        rope: int | None,
+        growth: float,
+        growth_period: float,
         scale: float,
+        window: int,
+        softcap: float,
+        sinks: int,
+        source: int | None,
+    ) -> None: ...
+
+class Convolution:
+    channels: int
+    taps: int
+    def __init__(self, weight: int, bias: int, channels: int, taps: int, /) -> None: ...
+
+class Rule(Enum):
+    convolution = 0
+    delta = 1
+    state_space = 2
+
+class RecurrentState:
+    def __init__(
+        self,
+        recent: int,
+        matrices: int,
+        journal: int,
+        rows: int,
+        recent_size: int,
+        matrices_size: int,
+        /,
+    ) -> None: ...
+
+class Recurrent:
+    def __init__(
+        self,
+        rule: Rule,
+        projections: list[Matrix],
+        convolution: Convolution,
+        *,
+        num_heads: int = 0,
+        num_groups: int = 0,
+        key_dim: int = 0,
+        value_dim: int = 0,
+        log_rates: int = 0,
+        step_biases: int = 0,
+        skips: int = 0,
+        norm: Norm | None = None,
+    ) -> None: ...
+    def projected_size(self) -> int: ...
+    def output_size(self) -> int: ...
+    def replay(self, state: RecurrentState, tokens: int, threads: int, /) -> None: ...
+
+class Router:
+    def __init__(
+        self,
+        matrix: Matrix,
+        top_k: int,
+        *,
+        is_sigmoid: bool,
+        renormalises: bool,
+        scale: float,
+        expert_scales: int,
+        choice_biases: int,
+        norm: Norm | None,
+        logit_scale: float,
     ) -> None: ...
 
 class FeedForward:
     def __init__(
         self,
         *,
+        input_norm: Norm | None,
         experts: list[Expert],
-        router: Matrix | None,
-        top_k: int,
+        router: Router | None,
         supply: Callable[[Mixture], None] | None,
+        output_norm: Norm | None,
+    ) -> None: ...
+
+class LayerInput:
+    def __init__(
+        self, *, gate: Matrix, output: Matrix, activation: Activation, norm: Norm
     ) -> None: ...
 
 class Block:
     def __init__(
         self,
         *,
-        input_norm: Norm,
-        mixer: SelfAttention,
-        post_attention_norm: Norm,
-        feed_forward: FeedForward,
+        input_norm: Norm | None,
+        mixer: SelfAttention | Recurrent,
+        output: Matrix,
+        mixer_output_norm: Norm | None,
+        feed_forward: list[FeedForward],
+        feed_forward_output_norm: Norm | None,
         residual_scale: float,
+        layer_input: LayerInput | None,
+        output_scale: int,
     ) -> None: ...
 
 class Embedding:
     def __init__(self, table: Matrix, multiplier: float, /) -> None: ...
 
+class LayerEmbedding:
+    def __init__(
+        self, *, table: Embedding | None, projection: Matrix, projection_scale: float, norm: Norm
+    ) -> None: ...
+
 class Head:
-    def __init__(self, matrix: Matrix, divisor: float, /) -> None: ...
+    def __init__(self, matrix: Matrix, divisor: float, softcap: float, /) -> None: ...
 
 class Model:
     def __init__(
         self,
         *,
         embedding: Embedding | None,
+        layer_embedding: LayerEmbedding | None,
         blocks: list[Block],
         final_norm: Norm,
         head: Head | None,
     ) -> None: ...
 
 class Rope:
-    def __init__(self, frequencies: int, attention_factor: float, /) -> None: ...
+    def __init__(self, frequencies: int, pairs: int, attention_factor: float, /) -> None: ...
 
 class Span:
     def __init__(
         self,
-        indexes: list[Index],
+        caches: list[Index | RecurrentState | None],
+        rows: int,
         start: int,
         tokens: int,
         outputs: int,
-        rope: Rope,
+        ropes: list[Rope],
         positions: int,
         mask: int,
         /,
@@ -195,11 +291,13 @@ class ForwardPass:
         spans: list[Span],
         token_ids: list[int],
         threshold: float,
+        is_observed: bool,
         out: NDArray[np.float32],
     ) -> None: ...
     def run(self, stop: int, threads: int, observed: int, /) -> tuple[int, int] | None: ...
-    def set_indexes(self, span: int, indexes: list[Index], /) -> None: ...
+    def set_caches(self, span: int, caches: list[Index | RecurrentState | None], /) -> None: ...
     def hidden(self) -> NDArray[np.float32]: ...
+    def layer_inputs(self) -> NDArray[np.float32]: ...
     def counts(self) -> tuple[int, int, int]: ...
 
 RANK_UNIT: int

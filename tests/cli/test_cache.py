@@ -42,7 +42,7 @@ def test_list_and_clear(run, ask, folder, store):
     assert f" {tokens} " in run("cache", "list").out
     assert "nothing is stored for other" in run("cache", "clear", "--model", "other").err[0]
     [prepared] = listed["prepared"]
-    on_disk = sum(file.stat().st_size for file in store.parent.glob("models-v2/*/*"))
+    on_disk = sum(file.stat().st_size for file in store.parent.glob("models-v3/*/*"))
     assert (prepared["model"], prepared["weights"], prepared["bytes"]) == (
         str(folder),
         "int8",
@@ -55,7 +55,7 @@ def test_list_and_clear(run, ask, folder, store):
     assert ask("Why?")["cached_tokens"] == 0
     assert run("cache", "clear").code == 0
     assert [file.name for file in store.iterdir()] == ["not ours"]
-    assert not list(store.parent.glob("models-v2/*"))
+    assert not list(store.parent.glob("models-v3/*"))
 
 
 def test_one_prepared_model_is_cleared_by_any_path_to_it(run, small_folder, save_tiny):

@@ -87,7 +87,7 @@ def test_each_fix_does_what_it_promises(fixed):
 def test_cached_drafting_equals_unrolling():
     model, ids = tiny(), tokens(12)[0]
     drafter, states = untrained(model), torch.randn(12, 3, 96)
-    following = EagleProposer(drafter, model)
+    following = EagleProposer(drafter, model.get_input_embeddings())
     for count, pair in enumerate(zip(ids.tolist(), states.numpy(), strict=True), 1):
         following.add(*pair)
         if count in (5, 6, 12):
@@ -146,7 +146,11 @@ def test_training_makes_drafts_that_are_accepted(eager_drafts):
     model.register_forward_hook(lambda *_: passes.append(None))
     assert torch.equal(speculate(model, texts[:1, :4], draft=drafter, max_new_tokens=28), texts[:1])
     assert len(passes) < 16
-    following, ids, right = EagleProposer(drafter, model), texts[0].tolist(), []
+    following, ids, right = (
+        EagleProposer(drafter, model.get_input_embeddings()),
+        texts[0].tolist(),
+        [],
+    )
     for place, state in enumerate(Recording.of(model, texts[:1]).states[0, :-3], 1):
         following.add(ids[place], state.float().numpy())
         right.append(next(following.guesses())[0] == ids[place + 1])

@@ -1,39 +1,20 @@
 """Native models made from tiny ones, and a record of the passes that C++ runs."""
 
+from dataclasses import replace
+
 import torch
 
 from foveal.hf.native.export import export
 from foveal.host.native import lib
 from foveal.models.base import Span
-from foveal.models.families import FAMILIES
 from foveal.models.native import NativeModel
 
-from helpers.models import LONGROPE, tiny
+from helpers.models import LONGROPE
 
-YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}
-ODD = {"attention_bias": True, "mlp_bias": True, "intermediate_size": 36, "head_dim": 24}
-SCALED = {"residual_multiplier": 0.4, "embedding_multiplier": 1.7, "logits_scaling": 0.9}
-# Every native family, and then the options that its blocks must follow.
-VARIANTS = {
-    **{family: (family, {}) for family in FAMILIES},
-    "biases and odd sizes": ("llama", {**ODD, "vocab_size": 131}),
-    "tied": ("llama", {"tie_word_embeddings": True}),
-    "yarn": ("llama", YARN),
-    "scaled mixture": ("granitemoe", SCALED),
-}
 LONG_ROPE = {
     "rope_parameters": {**LONGROPE["rope_parameters"], "original_max_position_embeddings": 40}
 }
-
-
-def varied(family="llama", **changes):
-    """Norms start as ones and biases as zeros, which would hide their loss."""
-    model = tiny(family, **changes)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter += 0.2 * torch.randn_like(parameter)
-    return model
 
 
 def native(model, threshold=0.0, **options):
@@ -41,6 +22,13 @@ def native(model, threshold=0.0, **options):
     return NativeModel(
         *export(model), name="tiny", threshold=threshold, fingerprint=lambda: "tiny", **options
     )
+
+
+def exact_cache(model):
+    """With float32 rows from the start. A widened one would still round to float16."""
+    specs = model.cache_spec.layers
+    wide = [replace(x, dtype="float32") if hasattr(x, "dtype") else x for x in specs]
+    return replace(model.cache_spec, layers=wide).new_cache()
 
 
 def logits_in_chunks(model, ids, stops, cache=None):

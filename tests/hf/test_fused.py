@@ -9,8 +9,9 @@ from torch import nn
 
 import foveal
 
+from helpers.families import VARIANTS, varied
 from helpers.models import assert_same, divergence, stepwise, tokens
-from helpers.native import VARIANTS, record_native_runs, varied
+from helpers.native import record_native_runs
 
 
 @pytest.fixture

@@ -20,8 +20,9 @@ from foveal.memory import offload_experts
 from foveal.ops.packed import dequantize, quantize
 
 from helpers.blocks import GGUF_FORMATS, random_weight
+from helpers.families import varied
 from helpers.models import divergence, tiny, tokens
-from helpers.native import logits_in_chunks, native, record_native_runs, varied
+from helpers.native import logits_in_chunks, native, record_native_runs
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 MIXTURE = {"num_local_experts": 3, "num_experts_per_tok": 2}

@@ -26,7 +26,7 @@ def source(small_folder, tmp_path):
 @pytest.fixture
 def prepared(store):
     """The folder of prepared models."""
-    return store.parent / "models-v2"
+    return store.parent / "models-v3"
 
 
 @pytest.fixture

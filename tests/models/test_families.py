@@ -2,59 +2,94 @@
 
 import copy
 import json
+from itertools import pairwise
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import foveal
-from foveal.cache.index import IndexSpec
-from foveal.cache.layered import CacheSpec
 from foveal.errors import FovealError
 from foveal.hf.native.export import export
 from foveal.models.base import Span
 from foveal.models.native import NativeModel
 
+from helpers.families import VARIANTS, varied
 from helpers.models import SMOL, assert_same, divergence, stepwise, tokens
-from helpers.native import DYNAMIC, LONG_ROPE, VARIANTS, logits_in_chunks, native, varied
-
-
-def exact_cache(model):
-    """With float32 rows from the start. A widened index would still round to float16."""
-    config = model.config
-    index = IndexSpec(config["num_key_value_heads"], config["head_dim"], "float32")
-    return CacheSpec([index] * config["num_hidden_layers"]).new_cache()
+from helpers.native import (
+    DYNAMIC,
+    LONG_ROPE,
+    exact_cache,
+    logits_in_chunks,
+    native,
+    record_native_runs,
+)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_float32_equals_transformers(variant):
-    family, changes = VARIANTS[variant]
-    dense, ids = varied(family, **changes), tokens(150)
-    config, weights = export(foveal.enable(copy.deepcopy(dense)))
-    config = json.loads(json.dumps(config))
-    model = NativeModel(config, weights, name="tiny", threshold=0.0, fingerprint=str)
-    logits = logits_in_chunks(model, ids[0].tolist(), [1, 130, 149, 150], exact_cache(model))
-    assert_same(logits, dense(ids).logits[0])
+def test_float32_equals_transformers(reload, variant):
+    dense, ids = varied(variant), tokens(300)
+    expected, text = dense(ids).logits[0], ids[0].tolist()
+    config, weights = export(reload(dense, cache_dtype=None))
+    model = NativeModel(
+        json.loads(json.dumps(config)), weights, name="tiny", threshold=0.0, fingerprint=str
+    )
     assert model.traits.weight_format == "float32"
-    assert model.traits.is_mixture == (family == "granitemoe")
+    assert model.traits.is_mixture == any("experts" in name for name in dense.state_dict())
+
+    at_once = logits_in_chunks(model, text, [300], exact_cache(model))
+    torch.testing.assert_close(at_once, expected, atol=3e-4, rtol=0)
+    # Chunks and single tokens, on either side of each window's end and of a block's.
+    stops = [1, 2, 23, 24, 25, 127, 128, 129, 141, 255, 257, 299, 300]
+    assert torch.equal(logits_in_chunks(model, text, stops, exact_cache(model)), at_once)
+
+    cache = exact_cache(model)
+    model.forward([Span(text[:150], cache)])
+    cache.snapshot()
+    for other in tokens(250, batch=2).tolist():
+        model.forward([Span(other, cache)])
+    cache.truncate(150)
+    model.forward([Span([*text[150:153], 5, 6, 7], cache, 6, is_tentative=True)])
+    cache.truncate(153)
+    assert torch.equal(torch.from_numpy(model.forward([Span(text[153:], cache, 9)])), at_once[-9:])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_int8_is_near_transformers_and_equals_the_loaded_model_to_the_bit(reload, variant):
-    family, changes = VARIANTS[variant]
-    dense, ids = varied(family, **changes), tokens(100)
+def test_int8_is_near_transformers_and_equals_the_loaded_model(reload, variant):
+    dense, ids = varied(variant), tokens(100)
     loaded = reload(dense, weights="int8", cache_dtype=None)
+    assert foveal.status(loaded).unfused_reason is None
     model = native(loaded)
     logits = logits_in_chunks(model, ids[0].tolist(), [100])
     assert 0 < divergence(logits, dense(ids).logits[0]) < 0.03
-    assert torch.equal(logits, stepwise(loaded, ids, [60, 99, 100])[0])
+    # PyTorch caps the loaded model's logits, with its own tanh.
+    tolerance = 1e-5 if getattr(dense.config, "final_logit_softcapping", None) else 0
+    theirs = stepwise(loaded, ids, [60, 99, 100])[0]
+    torch.testing.assert_close(logits, theirs, atol=tolerance, rtol=0)
     assert model.traits.weight_format == "int8"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_loaded_model_runs_a_padded_batch_natively(reload, monkeypatch, variant):
+    dense, ids = varied(variant), tokens(160, batch=2)
+    mask = (torch.arange(160) >= torch.tensor([[0], [50]])).long()
+    model, runs = reload(dense), record_native_runs(monkeypatch)
+
+    def in_steps(model):
+        cache, logits = None, []
+        for start, stop in pairwise([0, 60, 158, 159, 160]):
+            out = model(ids[:, start:stop], mask[:, :stop], cache=cache, use_cache=True)
+            cache = out.cache
+            logits.append(out.logits)
+        return torch.cat(logits, 1)[mask.bool()]
+
+    torch.testing.assert_close(in_steps(model), in_steps(dense), atol=3e-4, rtol=0)
+    assert runs == [dense.config.num_hidden_layers] * 4
 
 
 @pytest.mark.parametrize("variant", ["tied", "biases and odd sizes", "scaled mixture"])
 def test_float32_equals_the_loaded_model_to_the_bit(reload, variant):
-    family, changes = VARIANTS[variant]
-    loaded, ids = reload(varied(family, **changes), cache_dtype=None), tokens(100)
+    loaded, ids = reload(varied(variant), cache_dtype=None), tokens(100)
     logits = logits_in_chunks(native(loaded), ids[0].tolist(), [100])
     assert torch.equal(logits, stepwise(loaded, ids, [60, 99, 100])[0])
 

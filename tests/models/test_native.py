@@ -16,8 +16,9 @@ from foveal.host.weights import Weight
 from foveal.models.base import Span
 from foveal.models.native import NativeModel
 
+from helpers.families import varied
 from helpers.models import VOCAB, divergence, tokens
-from helpers.native import logits_in_chunks, native, record_native_runs, varied
+from helpers.native import logits_in_chunks, native, record_native_runs
 
 
 def text(length):

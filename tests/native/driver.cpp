@@ -94,7 +94,7 @@ void run(Request& r) {
     const Tensor query = r.tensor(), out = r.tensor();
     const double scale = r.real(), threshold = r.real();
     bool* exact = r.array<bool>();
-    *r.array<Counts>() = attention(keys, query, float(scale), float(threshold), out, exact);
+    *r.array<Counts>() = attention({{keys, query, float(scale), float(threshold), out, exact}});
   } else if (operation == "search") {
     const Keys keys = r.keys();
     const Tensor query = r.tensor();
@@ -123,7 +123,7 @@ void run(Request& r) {
     Experts experts(r.integer());
     for (Expert& expert : experts) expert = {r.matrix(), r.matrix(), r.matrix()};
     Workspace memory;
-    const Inputs inputs({&experts[0].gate, &experts[0].up}, r.integer(), memory);
+    const Inputs inputs({experts[0].gate, experts[0].up}, r.integer(), memory);
     inputs.set_all(r.array<float>());
     const Routes routes{r.array<int64_t>(), r.array<float>(), r.integer()};
     add_experts(experts, inputs, routes, r.array<float>());

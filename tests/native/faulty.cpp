@@ -75,9 +75,17 @@ std::vector<Kernels> supported_kernels() {
     kProducts.search(tile, row, length, least + 0.2, hits);
   };
   add("multiply").input_order = InputOrder::kHalves;
-  add("apply_gate").apply_gate = [](const float* gate, float* values, int count) {
-    kProducts.apply_gate(gate, values, count - kMaxLanes);
+  add("apply_gate").apply_gate = [](const Activation& activation, const float* gate, float* values,
+                                    int count) {
+    Activation plain = activation;
+    plain.cubic = 0;
+    kProducts.apply_gate(plain, gate, values, count);
   };
+  add("apply_cap").apply_cap = [](float cap, float* values, int count) {
+    kProducts.apply_cap(cap, values, count - kMaxLanes);
+  };
+  add("delta_rule").delta_rule = kProducts.state_space;
+  add("state_space").state_space = kProducts.delta_rule;
   add_formats(add);
   add("sound");
   add("portable");

@@ -6,12 +6,14 @@ from numpy.typing import NDArray
 
 from foveal.host.tensorfile import TensorFile
 
+RECENT_SNAPSHOTS = 3  # Kept besides the first. Each holds every window and state once more.
+
 
 class ModelCache(Protocol):
     """The state of all of a model's layers, for one sequence of tokens."""
 
     # True if a layer drops its past, as sliding windows and recurrent states do. The cache can
-    # then go back only to a snapshot.
+    # then go back only to a snapshot, or into a tentative span.
     forgets: bool
 
     def __len__(self) -> int:

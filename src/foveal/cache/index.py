@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from foveal.cache.layer import CacheLayer
 from foveal.host.budget import Budget
 from foveal.host.dtypes import Array
 from foveal.host.index import HostIndex
@@ -25,7 +26,7 @@ class IndexSpec:
     def new_layer(self) -> "IndexLayer":
         return IndexLayer(HostIndex(self.shape, self.dtype, self.budget))
 
-    def nbytes(self, tokens: int) -> int:
+    def nbytes(self, tokens: int, snapshots: int) -> int:
         if self.budget is not None:
             return -(-self.budget.total // self.budget.layers)
         return MemoryPages.peak_bytes(self.shape, self.dtype, tokens)
@@ -35,10 +36,8 @@ class IndexSpec:
             self.budget.check(self.shape, self.dtype, tokens)
 
 
-class IndexLayer:
-    """A `CacheLayer` that keeps every token, and so can go back to any length."""
-
-    forgets = False
+class IndexLayer(CacheLayer):
+    """Keeps every token, and so can go back to any length."""
 
     def __init__(self, index: HostIndex) -> None:
         self.index = index
@@ -54,8 +53,15 @@ class IndexLayer:
     def capacity(self) -> float:
         return self.index.capacity
 
+    @property
+    def nbytes(self) -> int:
+        return self.index.nbytes
+
     def advance_to(self, length: int) -> None:
         self.index.length = length
+
+    def open(self, stop: int, is_tentative: bool) -> None:
+        self.index.reserve(stop)
 
     def reserve(self, length: int, spare: int) -> list[Array]:
         self.index.reserve(length, spare)
@@ -63,12 +69,6 @@ class IndexLayer:
 
     def widen(self) -> None:
         self.index.widen()
-
-    def snapshot(self) -> None:
-        """Every length is reachable already."""
-
-    def reachable(self, length: int) -> int:
-        return min(length, self.index.length)
 
     def truncate(self, length: int) -> None:
         self.index.truncate(length)

@@ -1,15 +1,17 @@
 """The cache of a `NativeModel`: one `CacheLayer` for each of its layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from foveal.cache.index import IndexLayer
-from foveal.cache.layer import CacheLayer, LayerSpec
+from foveal.cache.base import RECENT_SNAPSHOTS
+from foveal.cache.index import IndexLayer, IndexSpec
+from foveal.cache.layer import CacheLayer, Handle, LayerSpec
 from foveal.errors import FovealError
+from foveal.host.budget import Budget, check_fit
 from foveal.host.dtypes import Array
 from foveal.host.index import HostIndex
 from foveal.host.memory import populate
-from foveal.host.native import lib
 from foveal.host.parallel import for_each
 from foveal.host.tensorfile import TensorFile
 
@@ -19,17 +21,36 @@ class CacheSpec:
     """The kinds and sizes of a model's cache layers."""
 
     layers: Sequence[LayerSpec]
+    snapshots: int = 1 + RECENT_SNAPSHOTS  # The first one, and the latest.
+    memory: int | None = None
+
+    def within(self, memory: int, folder: Path) -> "CacheSpec":
+        """Under a budget in bytes. Indexes get what the other layers leave, and spill to `folder`.
+
+        It keeps only the first snapshot, which is where a document ends.
+        """
+        others = CacheSpec([x for x in self.layers if not isinstance(x, IndexSpec)], snapshots=1)
+        indexes = len(self.layers) - len(others.layers)
+        budget = Budget(memory, indexes, folder, others.nbytes if others.nbytes(1) else None)
+        layers = [replace(x, budget=budget) if isinstance(x, IndexSpec) else x for x in self.layers]
+        return CacheSpec(layers, others.snapshots, memory)
 
     def new_cache(self) -> "LayeredCache":
-        return LayeredCache([layer.new_layer() for layer in self.layers])
+        return LayeredCache([layer.new_layer() for layer in self.layers], self.snapshots)
 
     def nbytes(self, tokens: int) -> int:
         """The most memory that a cache of so many tokens takes. Spare room takes none."""
-        return sum(layer.nbytes(tokens) for layer in self.layers)
+        size = sum(layer.nbytes(tokens, self.snapshots) for layer in self.layers)
+        return min(size, self.memory or size)
 
     def check_budget(self, tokens: int) -> None:
-        for layer in set(self.layers):
-            layer.check_budget(tokens)
+        """Raises `BudgetError` if the memory budget cannot hold so many tokens."""
+        indexes = {layer for layer in self.layers if isinstance(layer, IndexSpec)}
+        for index in indexes:
+            index.check_budget(tokens)
+        if self.memory is not None and not indexes:
+            needed = replace(self, memory=None).nbytes(tokens)
+            check_fit(tokens, needed, self.memory, "windows and states")
 
 
 class LayeredCache:
@@ -39,39 +60,52 @@ class LayeredCache:
     other method first passes it on to the layers.
     """
 
-    def __init__(self, layers: Sequence[CacheLayer]) -> None:
+    def __init__(self, layers: Sequence[CacheLayer], max_snapshots: int) -> None:
         self.length = 0
         self.forgets = any(layer.forgets for layer in layers)
-        self._layers = list(layers)
-        self._handles: list[lib.Index] = []
+        self._layers, self._max_snapshots = list(layers), max_snapshots
+        self._snapshots: list[int] = []  # Their lengths, which rise.
+        self._handles: list[Handle] = []
         self._capacity = -1.0  # The length that `_handles` can reach; -1 while they may be stale.
+        self._is_in_pass = False
+        self._is_uneven = False  # Whether some layers that forget may be at another length.
 
     def __len__(self) -> int:
         return self.length
 
-    def prepare(self, count: int) -> list[lib.Index]:
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self._current_layers())
+
+    def prepare(self, count: int, is_tentative: bool = False) -> list[Handle]:
         """Makes room for `count` more tokens, and returns each layer's handle.
 
         The list is the same object for as long as it stays valid.
         """
-        if self.length + count > self._capacity:
+        is_tentative = is_tentative and self.forgets
+        if self.length + count > self._capacity or is_tentative:
             for layer in self._layers_to_change():
-                layer.reserve(self.length + count, 0)
-            self._collect_handles()
+                layer.open(self.length + count, is_tentative)
+            self._handles = [layer.handle for layer in self._layers]
+            if not is_tentative:  # Such handles serve one pass.
+                self._capacity = min(layer.capacity for layer in self._layers)
+        self._is_in_pass = True
         return self._handles
 
-    def widen(self, layer: int) -> list[lib.Index]:
+    def widen(self, layer: int) -> list[Handle]:
         """Makes one layer float32, in the middle of a pass, and returns the handles to go on with.
 
         The other layers keep what the pass has written so far.
         """
-        self._layers_to_change()[layer].widen()
-        self._collect_handles()
+        self._capacity, own = -1, self._layers[layer]
+        own.advance_to(self.length)
+        own.widen()
+        self._handles = [*self._handles[:layer], own.handle, *self._handles[layer + 1 :]]
         return self._handles
 
     def advance(self, count: int) -> None:
         """Records that a forward pass has added `count` tokens to every layer."""
-        self.length += count
+        self.length, self._is_in_pass = self.length + count, False
 
     def index(self, layer: int) -> HostIndex:
         """One layer's KV index, to read."""
@@ -82,25 +116,39 @@ class LayeredCache:
         return own.index
 
     def snapshot(self) -> None:
-        if self.forgets:
-            for layer in self._current_layers():
-                layer.snapshot()
+        if self.forgets and self.length and self.length not in self._snapshots:
+            first, *later = *self._snapshots, self.length
+            self._keep([first, *later[max(len(later) + 1 - self._max_snapshots, 0) :]])
 
     def reachable(self, length: int) -> int:
         length = min(length, self.length)
         if not self.forgets:
             return length
-        return min(layer.reachable(length) for layer in self._current_layers())
+        if self._is_uneven:
+            return 0
+        layers = self._current_layers()
+        while (shortest := min(layer.reachable(length) for layer in layers)) < length:
+            length = shortest
+        return length
 
     def truncate(self, length: int) -> None:
         if length < 0 or self.reachable(length) != length:
             raise FovealError(f"cannot truncate a cache of {self.length} tokens to {length}")
         if self.forgets:  # Otherwise the length says it all, which keeps rejecting a draft cheap.
-            for layer in self._current_layers():
+            layers = self._layers_to_change()
+            if self._is_uneven:
+                for layer in layers:
+                    layer.mark_torn()
+            self._is_uneven = True
+            for layer in layers:
                 layer.truncate(length)
-        self.length = length
+            self.length = length
+            self._keep([kept for kept in self._snapshots if kept <= length])
+        self.length, self._is_in_pass, self._is_uneven = length, False, False
 
     def export(self, start: int, stop: int) -> dict[str, Array]:
+        if self.forgets and stop != self.length:
+            raise FovealError(f"a cache of {self.length} tokens has forgotten its state at {stop}")
         return {
             f"layers.{number}.{name}": array
             for number, layer in enumerate(self._current_layers())
@@ -113,23 +161,28 @@ class LayeredCache:
 
     def restore(self, file: TensorFile, stop: int) -> None:
         stored = {name.split(".")[1] for name in file if name.startswith("layers.")}
-        if stored != set(map(str, range(len(self._layers)))):
-            raise ValueError(f"it has {len(stored)} layers, and the model {len(self._layers)}")
-        layers = self._layers_to_change()
+        own = {str(n) for n, layer in enumerate(self._layers) if type(layer) is not CacheLayer}
+        if stored != own:
+            raise ValueError(f"it has {len(stored)} layers, and the model {len(own)}")
+        layers, self._is_uneven = self._layers_to_change(), True
         for layer in layers:  # One at a time, since a budget allows for one growing layer.
             layer.reserve(stop, 0)
         for_each(lambda n: layers[n].restore(file, f"layers.{n}.", stop), range(len(layers)))
-        self.length = stop
+        self.length, self._is_uneven = stop, False
+
+    def _keep(self, lengths: list[int]) -> None:
+        self._snapshots = lengths
+        for layer in self._current_layers():
+            layer.keep(lengths)
 
     def _current_layers(self) -> list[CacheLayer]:
         for layer in self._layers:
             layer.advance_to(self.length)
+            if self._is_in_pass:
+                layer.mark_torn()
+        self._is_in_pass = False
         return self._layers
 
     def _layers_to_change(self) -> list[CacheLayer]:
         self._capacity = -1
         return self._current_layers()
-
-    def _collect_handles(self) -> None:
-        self._handles = [layer.handle for layer in self._layers]
-        self._capacity = min(layer.capacity for layer in self._layers)

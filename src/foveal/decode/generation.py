@@ -30,11 +30,12 @@ def _proposer_for(
 ) -> Proposer:
     if draft == "lookup":
         return Lookup(prompt)
-    from foveal.decode.eagle.drafter import Drafter, EagleProposer  # Only its users wait for this.
+    from foveal.decode.eagle.drafter import Drafter, EagleProposer, Sizes  # Slow to import.
 
     if not isinstance(draft, Drafter):
         raise FovealError(f"draft must be 'lookup' or a Drafter, not {draft!r}")
-    return EagleProposer(draft, model)
+    draft.check_target(Sizes.of(model.config))
+    return EagleProposer(draft.to(model.device), model.get_input_embeddings())
 
 
 class _Target:

@@ -55,7 +55,7 @@ class Speculation:
         self._proposer, self._cost = proposer, cost
         self.layers = sorted(set(proposer.layers))
         self.draft: Sequence[int] = ()
-        self._lead = proposer.lead  # It is 0 after the first pass.
+        self.lead = proposer.lead  # It is 0 after the first pass.
         self._inputs: dict[int, Floats] = {}
         self._known: Sequence[int] = ()
 
@@ -64,7 +64,7 @@ class Speculation:
 
         Its logits are needed for the last `len(draft) + 1` tokens.
         """
-        start = max(len(ids) - 1 - self._lead, 0)
+        start = max(len(ids) - 1 - self.lead, 0)
         self._known = ids[start:]
         self.draft = choose_draft(self._proposer.guesses(), self._cost, max_draft_tokens)
         return start, [*self._known, *self.draft]
@@ -74,7 +74,7 @@ class Speculation:
 
     def verify(self, logits: Floats, choose: Callable[[Floats], int]) -> Iterator[int]:
         """Yields the pass's new tokens: the drafted ones that were right, and one more."""
-        self._lead, last = 0, len(self._known) - 1
+        self.lead, last = 0, len(self._known) - 1
         for position, token in enumerate(self._known[1:]):
             self._tell(token, position)
         for i, row in enumerate(logits):

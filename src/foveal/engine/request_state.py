@@ -8,7 +8,6 @@ from foveal.engine.pool import CachePool
 from foveal.engine.reply import Reply
 from foveal.engine.request import Request, RequestHandle
 from foveal.engine.sequence import SequenceState
-from foveal.engine.tokens import CHUNK_TOKENS
 from foveal.models.base import Floats, Span
 
 _RESERVE_TOKENS = 256  # Ahead of an answer. Reserving the whole window would let few requests in.
@@ -61,8 +60,10 @@ class RequestState:
         assert self.sequence is not None
         ids = self.reply.ids
         prompt = ids[:-1] if self.reply.remaining else ids[:]
-        branch_point = self.request.branch_point or len(prompt) // CHUNK_TOKENS * CHUNK_TOKENS
-        self.sequence.set_prompt(prompt, [branch_point])
+        if self._speculation and self.reply.remaining and self.sequence.cache.forgets:
+            # The drafter wants to see the last tokens pass, and this cache could not go back.
+            prompt = prompt[: max(len(prompt) - self._speculation.lead, 0)]
+        self.sequence.set_prompt(prompt, self.request.branch_point)
         self._report_progress()
 
     def release(self) -> None:

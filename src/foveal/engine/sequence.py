@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from foveal.engine.store.clients import OWNER, reusable
+from foveal.engine.store.clients import OWNER, reusable, whole_blocks
 from foveal.engine.store.match import PrefixMatch
 from foveal.engine.store.prefixes import PrefixStore
 from foveal.engine.tokens import CHUNK_TOKENS, common_prefix
@@ -11,6 +11,10 @@ from foveal.models.base import Model, Observer, Span
 
 SPARE_TOKENS = 1024  # Room for an answer after a prompt, since an index that grows is copied.
 _SKIP_LOOKUP_TOKENS = 32  # Up to this many, prefill is faster than searching the prefix store.
+# A cache that forgets stores its windows and states in every segment, so it has longer ones.
+_FORGETFUL_SEGMENT_TOKENS = 4 * CHUNK_TOKENS
+# Templates of thinking models end a prompt with a few tokens that the next turn's leaves out.
+_REWRITTEN_TOKENS = 8
 
 
 class SequenceState:
@@ -29,6 +33,7 @@ class SequenceState:
         self._peak_length = 0
         self._is_long = False  # Whether the keys have LongRoPE's frequencies for long texts.
         self._snapshot_at: Sequence[int] = ()
+        self._save_at: Sequence[int] = ()  # Those of the snapshots that the store gets too.
         self._match: PrefixMatch | None = None
 
     @property
@@ -39,23 +44,22 @@ class SequenceState:
     def reusable_tokens(self, ids: Sequence[int]) -> int:
         """How many of the cached tokens may serve as the beginning of `ids`."""
         shared = common_prefix(self.ids, ids)
-        if not self.cache.forgets:
-            # A match up to the end of an earlier text is reused whole, as a chat's next turn needs.
-            ends = (end for end in (len(self.prompt), len(self.ids)) if end <= shared)
-            shared = max([reusable(shared, self.client), *ends])
-        return self.cache.reachable(shared)
+        # A match up to the end of an earlier text is reused whole, as a chat's next turn needs.
+        ends = (end for end in (len(self.prompt), len(self.ids)) if end <= shared)
+        return self.cache.reachable(max([reusable(shared, self.client), *ends]))
 
-    def set_prompt(self, prompt: Sequence[int], branch_points: Sequence[int] = ()) -> None:
+    def set_prompt(self, prompt: Sequence[int], branch_point: int | None = None) -> None:
         """Keeps what the cache shares with the prompt, and restores what the store has beyond.
 
-        `branch_points` are lengths at which later prompts are likely to part from this one. A
-        cache that forgets can return only to those, and to the ends of recent prompts.
+        `branch_point` is the length at which later prompts are likely to part from this one, if
+        that is known. A cache that forgets can return only to where it took a snapshot.
         """
         self._model.check_budget(len(prompt))
         is_long = len(prompt) >= self._long_rope_from
+        if self.cache.forgets:
+            self._plan_snapshots(prompt, branch_point)
         self.truncate(self.reusable_tokens(prompt) if is_long == self._is_long else 0)
         self.prompt, self._is_long = prompt, is_long
-        self._snapshot_at = (*branch_points, len(prompt)) if self.cache.forgets else ()
         self._peak_length = max(self._peak_length, len(prompt))  # Reserving may take the pages.
         self.cache.reserve(len(prompt), SPARE_TOKENS)
         if self._store is not None:
@@ -86,12 +90,15 @@ class SequenceState:
     def decode_span(
         self, tokens: Sequence[int], num_logits: int, observer: Observer | None = None
     ) -> Span:
-        """Adds tokens after the prompt. They may pass LongRoPE's length only with their last."""
+        """Adds tokens after the prompt. They may pass LongRoPE's length only with their last.
+
+        With several logits, the last tokens are a draft, which `truncate` may take back.
+        """
         if not self._is_long and len(self.ids) + len(tokens) >= self._long_rope_from:
             tokens = [*self.ids, *tokens]  # Every key needs the other frequencies.
             self.truncate(0)
             self._is_long = True
-        return Span(tokens, self.cache, num_logits, observer)
+        return Span(tokens, self.cache, num_logits, observer, is_tentative=num_logits > 1)
 
     @property
     def max_draft_tokens(self) -> int:
@@ -118,6 +125,17 @@ class SequenceState:
         self.truncate(0)
         return bool(self._store and self._match and self._store.remove_damaged(self._match))
 
+    def _plan_snapshots(self, prompt: Sequence[int], branch_point: int | None) -> None:
+        shared, end = common_prefix(self.ids, prompt), len(prompt)
+        if branch_point is not None:
+            self._save_at = [branch_point]
+        elif CHUNK_TOKENS <= shared < len(self.prompt) - _REWRITTEN_TOKENS:
+            self._save_at = [reusable(shared, self.client)]  # Where this one parts from the last.
+        else:  # Wherever a question of up to a chunk begins, one of these lies shortly before it.
+            last_chunk = end // CHUNK_TOKENS * CHUNK_TOKENS
+            self._save_at = [last_chunk - CHUNK_TOKENS, last_chunk]
+        self._snapshot_at = [*self._save_at, whole_blocks(end - _REWRITTEN_TOKENS), end]
+
     def _restore(self) -> None:
         if self._store is None or self._match is None:
             return
@@ -129,9 +147,9 @@ class SequenceState:
 
     def _save(self) -> None:
         length = len(self.ids)
-        is_branch_point = length in self._snapshot_at
-        if is_branch_point:
+        if length in self._snapshot_at:
             self.cache.snapshot()
-        is_due = is_branch_point or length % CHUNK_TOKENS == 0 or self.is_prefilled
+        segment_tokens = _FORGETFUL_SEGMENT_TOKENS if self.cache.forgets else CHUNK_TOKENS
+        is_due = length in self._save_at or length % segment_tokens == 0 or self.is_prefilled
         if is_due and self._store is not None and self._match is not None:
             self._store.save(self._match, self.cache)

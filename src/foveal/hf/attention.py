@@ -12,14 +12,16 @@ from foveal.errors import FovealError
 from foveal.hf.caching.layers import IndexLayer
 from foveal.hf.hooks.calls import OBSERVER_KEY, Call, CallObserver
 from foveal.hf.masks import is_implicit
-from foveal.hf.state import LAYER_KEY, STATE_KEY, EnabledState
+from foveal.hf.state import LAYER_KEY, SHARED_KEY, STATE_KEY, EnabledState
 from foveal.ops.attend import attend
-from foveal.ops.backends import why_no_kernels
+from foveal.ops.backends import has_score_rules, why_no_kernels
 from foveal.ops.exact import causal_mask
 from foveal.ops.index import KVIndex
+from foveal.ops.packed import needs_gradients
 from foveal.ops.storage import DTYPES
 
 Result = tuple[Tensor, Tensor | None]
+SCORE_RULES = {"softcap", "s_aux"}  # Options of a call: a soft cap on scores, and learned sinks.
 
 
 def attention_forward(
@@ -37,16 +39,30 @@ def attention_forward(
     state: EnabledState | None = kwargs.pop(STATE_KEY, None)
     layer: IndexLayer | None = kwargs.pop(LAYER_KEY, None)
     observer: CallObserver | None = kwargs.pop(OBSERVER_KEY, None)
+    shared: dict[int | None, KVIndex] = kwargs.pop(SHARED_KEY, {})
+    number = getattr(module, "layer_idx", None)
     index = None if layer is None else layer.index
+    if index is not None:
+        shared[number] = index
+    elif state is not None and number in state.sources:
+        index = shared.get(state.sources[number])
     if getattr(getattr(module, "config", None), "output_attentions", False):
         kwargs.setdefault("output_attentions", True)
-    if state is not None and state.serves(getattr(module, "layer_idx", None)):
+    if state is not None and state.serves(number):
         obstacle = _why_not_indexed(query, key, value, attention_mask, index, kwargs)
         if obstacle is None:
             if index is None:
-                index = KVIndex(key, value, cache_dtype=state.cache_dtype)
-            scale = kwargs.get("scaling")
-            out, _ = attend(query, index, state.threshold, scale, attention_mask, stats=state.stats)
+                index = shared[number] = KVIndex(key, value, cache_dtype=state.cache_dtype)
+            out, _ = attend(
+                query,
+                index,
+                state.threshold,
+                kwargs.get("scaling"),
+                attention_mask,
+                softcap=kwargs.get("softcap"),
+                sinks=kwargs.get("s_aux"),
+                stats=state.stats,
+            )
             out = out.transpose(1, 2).contiguous()
             show(observer, module, query, index, attention_mask, out, kwargs)
             return out, None
@@ -104,7 +120,9 @@ def _why_not_indexed(
         return f"the model computes in {query.dtype}"
     if reason := why_no_kernels(query.device):
         return reason
-    if query.requires_grad or key.requires_grad or value.requires_grad:
+    if _has_score_rules(kwargs) and not has_score_rules(query.device):
+        return "only the CPU's kernels take soft caps and sinks"
+    if needs_gradients(query, key, value, kwargs.get("s_aux")):
         return "the call needs gradients; use torch.no_grad() if it does not"
     if index is None and key.shape[2] != query.shape[2]:
         return "this kind of cache has no index; use the default one or foveal.Cache"
@@ -115,6 +133,10 @@ def _why_not_indexed(
     if kwargs.get("output_attentions"):
         return "attention weights were asked for"
     return None
+
+
+def _has_score_rules(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs.get(rule) is not None for rule in SCORE_RULES)
 
 
 def is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -136,7 +158,7 @@ def exact_forward(
     The eager one is also used for soft caps, learned sinks and returned weights, which SDPA lacks.
     """
     eager = eager or bool(kwargs.get("output_attentions"))
-    eager = eager or any(kwargs.get(rule) is not None for rule in ("softcap", "s_aux"))
+    eager = eager or _has_score_rules(kwargs)
     queries, keys = query.shape[2], key.shape[2]
     if mask is None:
         sdpa_is_causal = not eager and queries in (1, keys)

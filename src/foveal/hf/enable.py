@@ -16,10 +16,10 @@ from foveal.hf.caching.guards import guard, unguard
 from foveal.hf.caching.layers import adopt, cache_among
 from foveal.hf.hooks.slots import slots_of
 from foveal.hf.masks import build_mask
-from foveal.hf.native.bridge import why_not_fused
+from foveal.hf.native.bridge import NativeDecoder, why_not_fused
 from foveal.hf.packed.modules import weight_format
 from foveal.hf.rotary import scalings_of
-from foveal.hf.state import NAME, STATE_KEY, EnabledState, decoder_of, state_of
+from foveal.hf.state import NAME, SHARED_KEY, STATE_KEY, EnabledState, decoder_of, state_of
 from foveal.hf.status import LayerStatus, Status
 from foveal.hf.survey import survey
 from foveal.ops.backends import kernel_name, why_no_kernels
@@ -53,22 +53,27 @@ def enable(
     previous = decoder.config._attn_implementation
     if previous == NAME:  # Another model that shares this configuration is enabled.
         previous = "sdpa" if decoder._supports_sdpa else "eager"
+    reasons, sources = survey(decoder)
     state = EnabledState(
-        float(threshold), cache_dtype, previous, survey(decoder), scalings_of(decoder)
+        float(threshold), cache_dtype, previous, reasons, scalings_of(decoder), sources
+    )
+    # A model of windows or states alone has no index, but its native blocks still need the state.
+    state.is_switched = None in reasons or (
+        isinstance(decoder, NativeDecoder) and not why_not_fused(decoder, state)
     )
     if size is not None:
-        state.budget = budget_for(decoder, size, state.reasons)
+        state.budget = budget_for(decoder, size, state)
     vars(decoder)[STATE_KEY] = state
     state.hooks = [
         decoder.register_forward_pre_hook(_before_forward, with_kwargs=True),
         decoder.register_forward_hook(_after_forward, with_kwargs=True),
     ]
     guard(model)
-    if None in state.reasons:
+    if state.is_switched:
         decoder.set_attn_implementation(NAME)
     elif not slots_of(decoder):  # A converted model is meant to have no index.
-        reasons = "; ".join(dict.fromkeys(filter(None, state.reasons)))
-        warnings.warn(f"Foveal can serve no layer of this model: {reasons}", stacklevel=2)
+        why = "; ".join(dict.fromkeys(filter(None, reasons)))
+        warnings.warn(f"Foveal can serve no layer of this model: {why}", stacklevel=2)
     return model
 
 
@@ -80,7 +85,7 @@ def disable(model: Model) -> Model:
         for hook in state.hooks:
             hook.remove()
         unguard(model)
-        if None in state.reasons and decoder.config._attn_implementation == NAME:
+        if state.is_switched and decoder.config._attn_implementation == NAME:
             decoder.set_attn_implementation(state.previous)
     return model
 
@@ -128,8 +133,13 @@ def _before_forward(
         args, kwargs = args[:1], kwargs | dict(zip(names, args[1:], strict=False))
     cache, new = cache_among(*kwargs.values()), _new_tokens(args, kwargs)
     dynamic = cache if isinstance(cache, DynamicCache) and not cache.offloading else None
-    if None in state.reasons and not _why_suspended(decoder):
+    if state.is_switched and not _why_suspended(decoder):
         kwargs[STATE_KEY] = state
+        if state.sources:
+            kwargs[SHARED_KEY] = {}
+        if kwargs.get("logits_to_keep") is not None and _has_padding(kwargs.get("attention_mask")):
+            # Gemma 4 would cut its masks down to these tokens, and padding alone has no such axis.
+            kwargs.pop("logits_to_keep", None)
         if cache is None:
             use_cache = kwargs.get("use_cache")
             if getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache:
@@ -151,6 +161,11 @@ def _after_forward(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if state is not None and isinstance(cache, Cache) and new is not None:
         was_suspended = None in state.reasons and STATE_KEY not in kwargs
         end_call(cache, new, kwargs, 0.0 if was_suspended else state.threshold)
+
+
+def _has_padding(mask: Any) -> bool:
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
 
 
 def _new_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -21,6 +21,7 @@ NAME = "foveal"  # In transformers' attention and mask registries.
 # tokens in an index adds itself under LAYER_KEY.
 STATE_KEY = "foveal_state"
 LAYER_KEY = "foveal_layer"
+SHARED_KEY = "foveal_shared"  # A dict for one call: by layer, the indexes that later layers read.
 
 
 @dataclass
@@ -30,6 +31,9 @@ class EnabledState:
     previous: str  # The attention implementation to restore, which also serves the exact path.
     reasons: list[str | None]  # For each layer, why the index cannot serve it, or None.
     scalings: list[Scaling]
+    # By layer, the earlier one whose index it reads.
+    sources: dict[int, int] = field(default_factory=dict)
+    is_switched: bool = False  # Whether attention was switched, for the index or native blocks.
     hooks: list[RemovableHandle] = field(default_factory=list)
     stats: AttentionStats = field(default_factory=AttentionStats)
     in_chunks: bool | None = None  # The result of `continues_in_chunks`, once it is known.

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 import foveal
 from foveal.engine.sampling import GenerationSettings
 from foveal.formats import is_converted
-from foveal.hf.enable import status
+from foveal.hf.enable import enable, status
 from foveal.hf.engine.generation import settings_of
 from foveal.hf.engine.model import TransformersModel
 from foveal.hf.identity import fingerprint, fingerprint_fields, identify
@@ -62,7 +62,7 @@ class ColdStart:
         """As `OpenedModel.load`."""
         name = self._origin.name
         with _noting_warnings() as weight_warnings:
-            model = self._checkpoint.model(self._origin.weights, threshold, memory=memory)
+            model = self._checkpoint.model(self._origin.weights, threshold)
             complete_stop_tokens(model, self._hf_tokenizer)
         generation, origin = settings_of(model), self._unchanged_origin()
 
@@ -71,7 +71,7 @@ class ColdStart:
             message = f"{name} runs through transformers, which is slower: {reason}"
             warnings.warn(message, stacklevel=1)
         if reason or modules:
-            return _through_transformers(model, folder), generation
+            return _through_transformers(model, threshold, memory, folder), generation
 
         tokenizer = self.tokenizer
         # Prepared float32 weights would take four times the disk. Logits processors and other
@@ -122,7 +122,11 @@ def _native_over(
     )
 
 
-def _through_transformers(model: PreTrainedModel, folder: Path | None) -> TransformersModel:
+def _through_transformers(
+    model: PreTrainedModel, threshold: float, memory: int | None, folder: Path | None
+) -> TransformersModel:
+    if memory is not None:
+        enable(model, threshold=threshold, memory=memory)
     state = enabled_state(decoder_of(model))
     if state.budget and folder:
         state.budget = replace(state.budget, folder=folder)

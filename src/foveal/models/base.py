@@ -31,6 +31,7 @@ class Span:
     cache: ModelCache  # Its length is the position of the first token.
     num_logits: int = 0  # For how many of the last tokens the logits are wanted.
     observer: Observer | None = None
+    is_tentative: bool = False  # Whether the cache must then be able to go back to any token.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class ModelTraits:
     is_chunk_invariant: bool
     # Under LongRoPE, a span that reaches this length takes other frequencies.
     long_rope_from: int | None = None
+    takes_drafts: bool = True  # Whether its spans can be tentative.
 
 
 class Model(Protocol):
@@ -62,6 +64,9 @@ class Model(Protocol):
 
     def check_budget(self, tokens: int) -> None:
         """Raises `BudgetError` if the memory budget cannot hold so many tokens."""
+
+    def embed(self, token_ids: NDArray[np.int64]) -> Floats:
+        """The tokens' embeddings, [..., hidden_size], up to a factor that is the same for all."""
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         """Adds each span's tokens to its own cache. Returns the wanted logits, [rows, vocab_size].

@@ -5,18 +5,17 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from foveal.cache.index import IndexSpec
 from foveal.cache.layered import CacheSpec, LayeredCache
 from foveal.errors import FovealError
-from foveal.host.budget import Budget
 from foveal.host.native import lib
 from foveal.host.stats import AttentionStats
 from foveal.host.threads import thread_count
 from foveal.host.weights import Weight
 from foveal.models.base import Floats, ModelTraits, Span
-from foveal.models.builder import Config, size_in
-from foveal.models.families import build_model
+from foveal.models.building.model import build_model
+from foveal.models.config import Config, size_in
 from foveal.models.rope import RopeSets
 from foveal.settings import cache_root, check_threshold
 
@@ -44,25 +43,22 @@ class NativeModel:
         check_threshold(threshold)
         self.config = config
         self._weights = dict(weights)  # C++ holds their addresses.
-        self._model = build_model(config, self._weights)
+        self._model, self._blueprint, caches = build_model(config, self._weights)
         self._rope = RopeSets(config)
         self._digest = fingerprint
         self._vocab_size: int = config["vocab_size"]
         self._num_layers: int = config["num_hidden_layers"]
         self._max_length = size_in(config, "max_length") if "max_length" in config else None
-
-        budget = None
+        self.cache_spec = CacheSpec(caches)
         if memory is not None:
-            budget = Budget(memory, self._num_layers, folder or cache_root())
-        index = IndexSpec(config["num_key_value_heads"], config["head_dim"], budget=budget)
-        self._cache_spec = CacheSpec([index] * self._num_layers)
+            self.cache_spec = self.cache_spec.within(memory, folder or cache_root())
 
         self.stats = AttentionStats()
         self.traits = ModelTraits(
             name=name,
             weight_format=config["weight_format"],
             threshold=threshold,
-            is_mixture="num_local_experts" in config,
+            is_mixture=self._blueprint.is_mixture,
             is_chunk_invariant=True,
             long_rope_from=self._rope.long_from,
         )
@@ -73,22 +69,26 @@ class NativeModel:
 
     @property
     def weight_bytes_per_token(self) -> float:
-        """What a decoding step reads: all weights but the embedding table and the idle experts."""
-        busy = self.config.get("num_experts_per_tok", 1) / self.config.get("num_local_experts", 1)
+        """What a decoding step reads: all weights but the embedding tables and the idle experts."""
+        routers = (mlp.router for block in self._blueprint.blocks for mlp in block.feed_forward)
+        busy = min((router.top_k / router.count for router in routers if router), default=1)
         return sum(
             weight.data.nbytes * (busy if ".experts." in name else 1)
             for name, weight in self._weights.items()
-            if name != "model.embed_tokens.weight"
+            if not name.startswith("model.embed_tokens")
         )
 
     def new_cache(self) -> LayeredCache:
-        return self._cache_spec.new_cache()
+        return self.cache_spec.new_cache()
 
     def cache_bytes(self, tokens: int, spare: int) -> int:
-        return self._cache_spec.nbytes(tokens)
+        return self.cache_spec.nbytes(tokens)
 
     def check_budget(self, tokens: int) -> None:
-        self._cache_spec.check_budget(tokens)
+        self.cache_spec.check_budget(tokens)
+
+    def embed(self, token_ids: NDArray[np.int64]) -> Floats:
+        return self._weights["model.embed_tokens.weight"].rows(token_ids)
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         """See `Model.forward`. Its scratch memory grows with the spans' tokens."""
@@ -97,9 +97,9 @@ class NativeModel:
         native_spans, rows, is_observed = [], 0, False
         for span in spans:
             cache, count = self._checked_cache(span, caches), len(span.tokens)
-            start, rope = cache.length, self._rope.for_length(cache.length + count)
-            indexes = cache.prepare(count)
-            native_spans.append(lib.Span(indexes, start, count, span.num_logits, rope, 0, 0))
+            start, ropes = cache.length, self._rope.for_length(cache.length + count)
+            handles = cache.prepare(count, span.is_tentative)
+            native_spans.append(lib.Span(handles, 1, start, count, span.num_logits, ropes, 0, 0))
             caches.append(cache)
             token_ids.extend(span.tokens)
             rows += span.num_logits
@@ -108,7 +108,8 @@ class NativeModel:
         logits = np.empty((rows, self._vocab_size), np.float32)
         if not spans:
             return logits
-        step = lib.ForwardPass(self._model, native_spans, token_ids, self.traits.threshold, logits)
+        threshold = self.traits.threshold
+        step = lib.ForwardPass(self._model, native_spans, token_ids, threshold, is_observed, logits)
         if is_observed:
             self._run_observers(step, spans, caches)
         _run_until(step, self._num_layers, caches)
@@ -156,7 +157,7 @@ class NativeModel:
 
 
 def _run_until(step: lib.ForwardPass, stop: int, caches: list[LayeredCache]) -> None:
-    """Runs the layers before `stop`, and widens each index whose rows overflow on the way."""
+    """Runs the layers before `stop`, and widens each cache whose rows overflow on the way."""
     while overflow := step.run(stop, thread_count(), 0):
         span, layer = overflow
-        step.set_indexes(span, caches[span].widen(layer))
+        step.set_caches(span, caches[span].widen(layer))

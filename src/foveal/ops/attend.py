@@ -5,6 +5,7 @@ groups of keys and drops the keys it rules out; here each key has its own bound,
 code, and the keys ruled out are still attended, through their codes.
 """
 
+import math
 from typing import Literal, overload
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from foveal.errors import FovealError
 from foveal.host.stats import AttentionStats
+from foveal.ops.backends import has_score_rules
 from foveal.ops.checks import check_scale, checked_lookup
 from foveal.ops.exact import causal_attention, causal_mask
 from foveal.ops.index import KVIndex
@@ -74,10 +76,17 @@ def attend(
     scale: float | None,
     key_mask: Tensor | None,
     *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     audit: bool = False,
     stats: AttentionStats | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`attention`, which also adds the kernels' counts to `stats`."""
+    """`attention`, which also adds the kernels' counts to `stats`.
+
+    softcap: makes each score softcap * tanh(score / softcap)
+    sinks: [query heads], one more logit for each, which takes weight and has no value
+    These two need the CPU's kernels, and give no gradients.
+    """
     if not isinstance(index, KVIndex):
         raise TypeError(f"index must be a foveal.KVIndex, not {type(index).__name__}")
     storage, length = index._storage, len(index)
@@ -92,7 +101,16 @@ def attend(
     check_scale(scale)
     exact = query.new_zeros(batch, heads, queries, length, dtype=torch.bool) if audit else None
 
-    if torch.is_grad_enabled() and (query.requires_grad or index._graph):
+    if softcap is not None or sinks is not None:
+        if not has_score_rules(query.device):
+            raise FovealError("only the CPU's kernels take soft caps and sinks")
+        if softcap is not None and not 0 < softcap < math.inf:
+            raise FovealError(f"a soft cap must be a positive number, not {softcap}")
+        if sinks is not None and sinks.shape != (heads,):
+            raise FovealError(f"{heads} heads need a sink each, not {list(sinks.shape)}")
+        lookup.softcap = softcap or 0.0
+        lookup.sinks = None if sinks is None else sinks.detach().float().cpu().contiguous()
+    elif torch.is_grad_enabled() and (query.requires_grad or index._graph):
         keys, values = index._tensors(torch.float32)
         out = causal_attention(query.float(), keys, values, scale=scale, key_mask=key_mask)
         if exact is not None:

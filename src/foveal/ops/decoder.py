@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from foveal.host.index import HostIndex
 from foveal.host.stats import AttentionStats
-from foveal.ops.index import KVIndex, host_index
+from foveal.ops.index import KVIndex
 from foveal.ops.native import address, lib
 
 # Vectors in one pass: enough to reuse each weight, few enough to bound the scratch memory.
@@ -24,16 +24,31 @@ class Lookahead(Protocol):
         """Called before each layer of a decoding step, with that layer's input."""
 
 
+class LayerMemory(Protocol):
+    """What a layer keeps of earlier tokens. It is used as a `HostIndex` is."""
+
+    length: int
+
+    @property
+    def handle(self) -> lib.Index | lib.RecurrentState: ...
+
+    def reserve(self, length: int) -> None: ...
+
+    def widen(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Inputs:
     """Of one call. The caller has checked every shape, which C++ trusts."""
 
     hidden: Tensor  # float32 [batch, tokens, hidden_size]
-    indexes: list[KVIndex]  # One for each layer, on the CPU's back end and all of one length.
+    # One for each layer, all of one length. It is None if the layer reads another's.
+    memories: list[LayerMemory | None]
     positions: Tensor  # [batch or 1, tokens]
     key_mask: Tensor | None  # bool [batch, earlier tokens + tokens]
-    frequencies: Tensor  # Of RoPE, [head_dim / 2].
-    attention_factor: float
+    ropes: list[tuple[Tensor, float]]  # Each set's frequencies and attention factor.
+    layer_rows: Tensor | None  # [batch, tokens, layers, size], if each layer has an embedding.
+    outputs: int  # For how many of the last tokens a result is wanted.
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,6 @@ class Finished:
     """A layer that has just run on a chunk of tokens."""
 
     layer: int
-    index: KVIndex
     query: Tensor  # [batch, heads, tokens, head_dim]
     attended: Tensor  # Likewise.
     hidden: Tensor  # Its output, which the next layer overwrites.
@@ -49,12 +63,15 @@ class Finished:
 
 @dataclass
 class LayerObservers:
-    """What to call between layers, for each chunk of tokens."""
+    """What to call between layers, for each chunk of tokens. Every result must be wanted."""
 
     num_heads: int
     # By layer, functions of its input, which the layer then overwrites.
     on_input: dict[int, list[Callable[[Tensor], None]]] = field(default_factory=dict)
-    on_finished: Callable[[Finished], None] | None = None
+    on_finished: Callable[[Finished], None] | None = None  # Only if each layer has an index.
+
+    def __bool__(self) -> bool:
+        return bool(self.on_input or self.on_finished)
 
 
 def run_decoder(
@@ -64,64 +81,82 @@ def run_decoder(
     stats: AttentionStats,
     observers: LayerObservers,
 ) -> Tensor:
-    """Appends the tokens to each index. Returns the last hidden states, normalised."""
+    """Adds the tokens to each memory. Returns the wanted last hidden states, normalised."""
     batch, tokens, hidden_size = inputs.hidden.shape
-    hosts = cast(list[HostIndex], [host_index(index) for index in inputs.indexes])
-    for host in hosts:
-        host.reserve(host.length + tokens)
-    frequencies = inputs.frequencies.detach().to("cpu", torch.float32, copy=True).contiguous()
-    rope = lib.Rope(address(frequencies), inputs.attention_factor)
+    memories = [memory for memory in inputs.memories if memory is not None]
+    length = memories[0].length
+    for memory in memories:
+        if isinstance(memory, HostIndex):  # At once, since growing copies it.
+            memory.reserve(length + tokens)
+    arrays = [x.detach().to("cpu", torch.float32, copy=True).contiguous() for x, _ in inputs.ropes]
+    ropes = [
+        lib.Rope(address(x), len(x), y) for x, (_, y) in zip(arrays, inputs.ropes, strict=True)
+    ]
     all_positions = inputs.positions.to("cpu", torch.float32).expand(batch, -1)
 
     outputs, size = [], max(CHUNK // batch, 1)
     for first in range(0, tokens, size):
-        start, count = hosts[0].length, min(size, tokens - first)
-        positions = all_positions[:, first : first + count].contiguous()
+        start, count = length + first, min(size, tokens - first)
+        chunk, wanted = (
+            slice(first, first + count),
+            min(max(first + count + inputs.outputs - tokens, 0), count),
+        )
+        positions = all_positions[:, chunk].contiguous()
         mask = None if inputs.key_mask is None else inputs.key_mask[:, : start + count].contiguous()
-        handles = [host.handle for host in hosts]
-        span = lib.Span(handles, start, count, count, rope, address(positions), address(mask))
-        out = inputs.hidden.new_empty(batch * count, hidden_size)
-        step = lib.ForwardPass(model, [span], [], threshold, out.numpy())
+        for memory in memories:
+            memory.reserve(start + count)
+        span = lib.Span(
+            _handles(inputs), batch, start, count, wanted, ropes, address(positions), address(mask)
+        )
+        out = inputs.hidden.new_empty(batch * wanted, hidden_size)
+        step = lib.ForwardPass(model, [span], [], threshold, bool(observers), out.numpy())
         hidden = torch.from_numpy(step.hidden()).view(batch, count, hidden_size)
-        hidden.copy_(inputs.hidden[:, first : first + count])
-        if observers.on_input or observers.on_finished:
-            _run_observed(step, hidden, inputs, hosts, observers)
-        _run_until(step, len(hosts), hosts)
+        hidden.copy_(inputs.hidden[:, chunk])
+        if inputs.layer_rows is not None:
+            rows = inputs.layer_rows[:, chunk]
+            torch.from_numpy(step.layer_inputs()).view(rows.shape).copy_(rows)
+        if observers:
+            _run_observed(step, hidden, inputs, observers)
+        _run_until(step, len(inputs.memories), inputs)
         stats.add(*step.counts())
-        for host in hosts:
-            host.length = start + count
-        outputs.append(out.view(hidden.shape))
+        for memory in memories:
+            memory.length = start + count
+        outputs.append(out.view(batch, wanted, hidden_size))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
+def _handles(inputs: Inputs) -> list[lib.Index | lib.RecurrentState | None]:
+    return [None if memory is None else memory.handle for memory in inputs.memories]
+
+
 def _run_observed(
-    step: lib.ForwardPass,
-    hidden: Tensor,
-    inputs: Inputs,
-    hosts: list[HostIndex],
-    observers: LayerObservers,
+    step: lib.ForwardPass, hidden: Tensor, inputs: Inputs, observers: LayerObservers
 ) -> None:
     """Runs the layers as far as any is observed. `hidden` is a view of the pass's own states."""
     batch, count, _ = hidden.shape
-    for layer in range(len(hosts)) if observers.on_finished else sorted(observers.on_input):
+    every_layer = range(len(inputs.memories))
+    for layer in every_layer if observers.on_finished else sorted(observers.on_input):
         if layer in observers.on_input:
-            _run_until(step, layer, hosts)
+            _run_until(step, layer, inputs)
             for observe in observers.on_input[layer]:
                 observe(hidden)
         if observers.on_finished:
-            shape = (2, batch, count, observers.num_heads, hosts[layer].shape.head_dim)
-            observed = hidden.new_empty(shape)
-            _run_until(step, layer + 1, hosts, observed)
-            hosts[layer].length += count
+            index = inputs.memories[layer]
+            assert isinstance(index, HostIndex)
+            observed = hidden.new_empty(2, batch, count, observers.num_heads, index.shape.head_dim)
+            _run_until(step, layer + 1, inputs, observed)
+            index.length += count
             query, attended = observed.transpose(2, 3)
-            observers.on_finished(Finished(layer, inputs.indexes[layer], query, attended, hidden))
+            observers.on_finished(Finished(layer, query, attended, hidden))
 
 
 def _run_until(
-    step: lib.ForwardPass, stop: int, hosts: list[HostIndex], observed: Tensor | None = None
+    step: lib.ForwardPass, stop: int, inputs: Inputs, observed: Tensor | None = None
 ) -> None:
-    """Runs the layers before `stop`, and widens each index whose rows overflow on the way."""
+    """Runs the layers before `stop`, and widens each memory whose rows overflow on the way."""
     while overflow := step.run(stop, _TORCH_THREADS, address(observed)):
         span, layer = overflow
-        hosts[layer].widen()
-        step.set_indexes(span, [host.handle for host in hosts])
+        memory = inputs.memories[layer]
+        assert memory is not None
+        memory.widen()
+        step.set_caches(span, _handles(inputs))

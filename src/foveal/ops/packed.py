@@ -13,6 +13,7 @@ from torch import Tensor
 
 from foveal.errors import FovealError
 from foveal.host.weights import FORMATS, packed_bytes
+from foveal.models.activation import SILU
 from foveal.ops.arrays import allocate
 from foveal.ops.native import address, lib
 from foveal.ops.storage import DTYPES
@@ -65,8 +66,8 @@ class ExpertLayout:
     def describe(self) -> list[lib.Expert]:
         """The kernels' view of the experts, with null addresses: a supplier gives the real ones."""
         parts = zip(self.shapes, self.formats, strict=True)
-        matrices = (lib.Matrix(0, 0, *shape, FORMATS[format]) for shape, format in parts)
-        return [lib.Expert(*matrices)] * self.count
+        gate, up, down = (lib.Matrix(0, 0, *shape, FORMATS[format]) for shape, format in parts)
+        return [lib.Expert(gate, up, down, SILU.describe())] * self.count
 
 
 def quantize(weight: Tensor, out: Tensor | None = None) -> PackedMatrix:
@@ -118,7 +119,10 @@ def mix_experts(
     else:
         top_k = chosen.shape[1]
         rows, weights = _floats(x, experts[0][0].inputs), _floats(weights, top_k)
-        table = [lib.Expert(*(matrix.describe() for matrix in expert)) for expert in experts]
+        table = [
+            lib.Expert(a.describe(), b.describe(), c.describe(), SILU.describe())
+            for a, b, c in experts
+        ]
         lib.add_experts(
             table, address(rows), len(rows), address(chosen), address(weights), top_k, address(out)
         )

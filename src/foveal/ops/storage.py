@@ -19,6 +19,8 @@ class Lookup:
     query: Tensor
     length: int
     key_mask: Tensor | None  # Contiguous bool [batch, length].
+    softcap: float = 0.0  # These two are for the CPU's kernels alone.
+    sinks: Tensor | None = None  # Contiguous float32 [query heads].
 
 
 class Storage(ABC):

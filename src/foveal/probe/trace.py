@@ -31,7 +31,7 @@ class Trace:
         decoder = decoder_of(model)
         state = state_of(decoder)
         self._threshold = DEFAULT_THRESHOLD if state is None else state.threshold
-        self._reasons = survey(replica(decoder)) if state is None else state.reasons
+        self._reasons = survey(replica(decoder)).reasons if state is None else state.reasons
         if reason := why_unseen(self._reasons):
             raise FovealError(
                 f"the attention of {type(decoder).__name__} cannot be probed: {reason}"

@@ -4,12 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from foveal.engine.drafts import Proposer
 from foveal.engine.lookup import Lookup
 from foveal.errors import FovealError
 from foveal.loading.opened import OpenedModel
+from foveal.models.base import Model
 
 if TYPE_CHECKING:
     from foveal.decode.eagle.drafter import Drafter
@@ -35,15 +36,20 @@ def open_draft(draft: "str | os.PathLike[str] | Drafter | None", target: OpenedM
     return drafter
 
 
-def proposer_factory(draft: Draft, model: Any) -> Callable[[Sequence[int]], Proposer] | None:
-    """For a `Request`. A trained drafter needs `model` to be a `TransformersModel`."""
+def proposer_factory(draft: Draft, model: Model) -> Callable[[Sequence[int]], Proposer] | None:
+    """For a `Request`."""
     if draft is None:
         return None
-    if model.new_cache().forgets:
+    if not model.traits.takes_drafts:
         warnings.warn("no drafts: this model's cache cannot take tokens back", stacklevel=1)
         return None
     if draft == "lookup":
         return Lookup
+    import torch
+
     from foveal.decode.eagle.drafter import EagleProposer
 
-    return lambda prompt: EagleProposer(draft, model.module)
+    drafter = draft.to("cpu")
+    return lambda prompt: EagleProposer(
+        drafter, lambda ids: torch.from_numpy(model.embed(ids.numpy()))
+    )

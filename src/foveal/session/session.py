@@ -135,10 +135,7 @@ class Session:
 
     @cached_property
     def _engine(self) -> Engine:
-        modules = self._draft not in (None, "lookup")  # A trained drafter uses their embeddings.
-        return start_engine(
-            self._model, self._threshold, self._cache, memory=self._memory, modules=modules
-        )
+        return start_engine(self._model, self._threshold, self._cache, memory=self._memory)
 
     @cached_property
     def _new_proposer(self) -> Callable[[Sequence[int]], Proposer] | None:

@@ -74,7 +74,7 @@ class Harness:
         with self.sequence() as sequence:
             cache = sequence.cache
         if isinstance(cache, LayeredCache):
-            return sum(cache.index(layer).nbytes for layer in range(self._num_layers))
+            return cache.nbytes
         from foveal.hf.caching.sizes import cache_bytes
         from foveal.hf.engine.cache import TransformersCache
 

@@ -84,7 +84,7 @@ void add_products(int tokens, std::vector<Floats>& results) {
   results.emplace_back(tokens * kIntermediate, NAN);
   linear(experts[0].gate, input.data(), tokens, results.back().data());
 
-  const Inputs inputs({&experts[0].gate}, tokens, memory[3 * kExperts]);
+  const Inputs inputs({experts[0].gate}, tokens, memory[3 * kExperts]);
   inputs.set_all(input.data());
   const Floats weights = random_floats(tokens * kTopK, 21);
   std::vector<int64_t> chosen;

@@ -1,7 +1,7 @@
 """The drafter's layer and its file, and the `Proposer` that drafts with it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -166,11 +166,10 @@ def _norm(dim: int) -> nn.Module:
 
 
 class EagleProposer:
-    """The `Proposer` for one answer of `model`, which is a transformers model."""
+    """The `Proposer` for one answer. `embed` looks token ids up in the target model's table."""
 
-    def __init__(self, drafter: Drafter, model: Any) -> None:
-        drafter.check_target(Sizes.of(model.config))
-        self._drafter, self._embed = drafter.to(model.device), model.get_input_embeddings()
+    def __init__(self, drafter: Drafter, embed: Callable[[Tensor], Tensor]) -> None:
+        self._drafter, self._embed = drafter, embed
         self.layers: Sequence[int] = drafter.sizes.taps
         self.lead = min(_LEAD_TOKENS, drafter.context // 2)
         self._pairs: list[tuple[int, Tensor]] = []

@@ -14,4 +14,9 @@ def reusable(shared: int, client: str) -> int:
     Several people may look like one client. If reuse ended at the first wrong token, its count or
     its speed would let one of them guess another's text a token at a time.
     """
-    return shared if client == OWNER else shared - shared % _BLOCK_TOKENS
+    return shared if client == OWNER else whole_blocks(shared)
+
+
+def whole_blocks(tokens: int) -> int:
+    """The longest length, up to this one, that any client may reuse."""
+    return tokens - tokens % _BLOCK_TOKENS

@@ -15,6 +15,7 @@ from transformers.cache_utils import (
 )
 
 from foveal.errors import FovealError
+from foveal.hf.caching.windows import WindowLayer
 from foveal.hf.masks import binds
 from foveal.hf.state import LAYER_KEY, STATE_KEY, EnabledState
 from foveal.host.budget import Budget
@@ -78,9 +79,11 @@ class IndexLayer(CacheLayerMixin):
         assert self.index is not None
         self.index.append(key_states, value_states)
         call = options.get("kwargs") or {}
-        if STATE_KEY not in call:  # Some other attention is running, and needs whole tensors.
+        if STATE_KEY in call:
+            call[LAYER_KEY] = self
+        # Some other attention, or Gemma 4's drafter, needs whole tensors.
+        if STATE_KEY not in call or call.get("return_shared_kv_states"):
             return self.index._tensors(key_states.dtype)
-        call[LAYER_KEY] = self
         return key_states, value_states
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -177,6 +180,8 @@ def _rows_of(layer: Any) -> int:
         return 0
     if isinstance(layer, (IndexLayer, ConvertedLayer)):
         return layer.rows
+    if isinstance(layer, WindowLayer):
+        return layer.rows.shape.batch
     held = getattr(layer, "conv_states", {}).get(0, getattr(layer, "keys", None))
     return 0 if held is None else len(held)
 

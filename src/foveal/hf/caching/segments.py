@@ -17,6 +17,7 @@ from transformers.cache_utils import (
 
 from foveal.errors import FovealError
 from foveal.hf.caching.layers import ConvertedLayer, IndexLayer, length_of
+from foveal.hf.caching.windows import WindowLayer
 from foveal.host import tensorfile as host
 from foveal.host.layout import whole_blocks
 from foveal.host.memory import populate
@@ -35,6 +36,7 @@ _STORABLE = (
     DummyLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    WindowLayer,
     LinearAttentionLayer,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,

@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache, PreTrainedModel
 
+from foveal.cache.base import RECENT_SNAPSHOTS
 from foveal.hf.caching.cache import scratch_cache
 from foveal.hf.caching.rewind import Snapshot, is_croppable, truncate
 from foveal.hf.caching.segments import check_storable, extend, extract, make_room
 from foveal.hf.state import decoder_of, state_of
 from foveal.host.tensorfile import TensorFile
 from foveal.ops.arrays import to_array
-
-RECENT_SNAPSHOTS = 3  # Kept besides the first. Each holds a copy of every sliding window.
 
 
 def _empty_cache(model: PreTrainedModel) -> DynamicCache:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from foveal.cache.base import RECENT_SNAPSHOTS
 from foveal.hf.budget import check_budget
 from foveal.hf.caching.continuing import continues_in_chunks, takes_positions
 from foveal.hf.caching.sizes import Footprint
-from foveal.hf.engine.cache import RECENT_SNAPSHOTS, TransformersCache
+from foveal.hf.engine.cache import TransformersCache
 from foveal.hf.hooks.layer_inputs import with_layer_inputs
 from foveal.hf.hooks.slots import only_filling
 from foveal.hf.identity import fingerprint, identify
@@ -51,6 +53,7 @@ class TransformersModel:
             is_mixture=bool(getattr(self._decoder.config, "num_experts_per_tok", None)),
             is_chunk_invariant=False,  # PyTorch's own kernels round differently for each shape.
             long_rope_from=min(limits) + 1 if limits else None,
+            takes_drafts=not self.new_cache().forgets,
         )
         self._footprints: dict[int, Footprint] = {}
 
@@ -74,6 +77,11 @@ class TransformersModel:
     def check_budget(self, tokens: int) -> None:
         if state_of(self._decoder):
             check_budget(self._decoder, tokens)
+
+    @torch.inference_mode()
+    def embed(self, token_ids: NDArray[np.int64]) -> Floats:
+        rows: Floats = self.module.get_input_embeddings()(torch.tensor(token_ids)).float().numpy()
+        return rows
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         pieces = (piece for span in spans for piece in self._pieces(span))

@@ -1,135 +1,111 @@
 """Reads a transformers model as the plain config and the named weights that blocks are built from.
 
-Whatever the blocks would not reproduce raises `UnsupportedError`. Builders check the shapes.
+Whatever the blocks would not reproduce raises `UnsupportedError`. To find edits, it compares the
+modules with those of a blank model of the same config. Builders check the shapes.
 """
 
-from collections.abc import Iterable
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import MODEL_MAPPING
 
-from foveal.hf.masks import binds
+from foveal.hf.native.config import resolve_config, resolve_rope, rope_kinds
 from foveal.hf.native.head import NativeHead
+from foveal.hf.native.options import options_for_transformers
 from foveal.hf.packed.modules import OffloadedExperts, PackedEmbedding, PackedExperts, PackedLinear
 from foveal.host.weights import Weight
-from foveal.models.builder import COMMON_FIELDS, MLP_PARTS, Supplier, UnsupportedError
-from foveal.models.families import family_of
-from foveal.ops.packed import ExpertLayout, PackedMatrix
+from foveal.models.blueprint import MLP_PARTS
+from foveal.models.building.feed_forward import INTERLEAVED
+from foveal.models.building.scope import Supplier
+from foveal.models.config import UnsupportedError
+from foveal.models.families import FAMILIES
+from foveal.ops.packed import PackedMatrix
 
-# By a module's own name, how the name of its class goes on after the family's.
-_CLASSES = {
-    "self_attn": "Attention",
-    "mlp": "MLP",
-    "block_sparse_moe": "MoE",
-    "router": "TopKRouter",
-    "rotary_emb": "RotaryEmbedding",
-    **dict.fromkeys(
-        ("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), "RMSNorm"
-    ),
-}
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", *MLP_PARTS, "lm_head")
-# Attributes that modules compute with. Blocks take them from the config, so the two must agree.
-SETTINGS = (
-    "scaling",
-    "head_dim",
-    "is_causal",
-    "layer_idx",
-    "variance_epsilon",
-    "top_k",
-    "residual_multiplier",
-    "embedding_multiplier",
-)
+TABLES = ("embed_tokens", "embed_tokens_per_layer")  # A decoder's children that take token ids.
 
 
-def head_size(config: Any) -> int:
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(size)
+def is_native_family(decoder: Any) -> bool:
+    """Whether it is of the class that transformers gives a native family's config."""
+    kind, config = type(decoder), decoder.config
+    if config.model_type not in FAMILIES or type(config) not in MODEL_MAPPING:
+        return False
+    expected: Any = MODEL_MAPPING[type(config)]
+    return (kind.__module__, kind.__name__) == (expected.__module__, expected.__name__)
 
 
-def is_silu(activation: Any) -> bool:
-    return type(activation).__name__ in ("SiLU", "SiLUActivation")
-
-
-def sliding_window(config: Any) -> int | None:
-    """The window of the layers that have one."""
-    layer_types = getattr(config, "layer_types", None)
-    slides = layer_types is None or "sliding_attention" in layer_types
-    return getattr(config, "sliding_window", None) if slides else None
-
-
-def depends_on_length(rotary: Any) -> bool:
-    """Whether a RoPE module overwrites its `inv_freq` as it runs."""
-    return bool(rotary.rope_type == "longrope" or "dynamic" in rotary.rope_type)
-
-
-def expect_class(module: Any, name: str) -> None:
-    kind = type(module)
-    if kind.__name__ != name or not kind.__module__.startswith("transformers."):
-        raise UnsupportedError(f"{kind.__name__} stands in place of {name}")
+def settings_of(module: nn.Module) -> list[str]:
+    """The names of the plain attributes that a module computes with."""
+    if isinstance(module, nn.Dropout | nn.Linear | PackedLinear):
+        return []
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str | tuple | None)
+        and not (name.startswith("_") or name == "training" or "dropout" in name)
+    ]
 
 
 class Description:
-    """A decoder's layers and final norm. Its weights are views that keep their tensors alive."""
+    """A decoder without its tables. Its weights are views that keep their tensors alive."""
 
     def __init__(self, decoder: Any) -> None:
-        config = decoder.config
-        self.family = family_of(config.model_type)
-        fields = ("model_type", *COMMON_FIELDS, *self.family.fields)
-        self.config: dict[str, Any] = {field: getattr(config, field, None) for field in fields}
-        self.config["head_dim"] = head_size(config)
+        self.config = resolve_config(decoder.config)
+        if not is_native_family(decoder):
+            raise UnsupportedError(f"{type(decoder).__name__} is not its family's decoder")
+        if unknown := options_for_transformers(decoder):
+            raise UnsupportedError(
+                f"its config sets {', '.join(unknown)}, which Foveal does not know"
+            )
         self.weights: dict[str, Weight] = {}
         self.suppliers: dict[str, Supplier] = {}
         self._views: dict[tuple[str, tuple[int, ...], int], Weight] = {}
 
-        if binds(sliding_window(config), config):
-            raise UnsupportedError("the model has a sliding window")
-        scales = self.family.scales(self.config)
-        self._settings = {
-            "scaling": scales.attention,
-            "head_dim": self.config["head_dim"],
-            "is_causal": True,
-            "variance_epsilon": config.rms_norm_eps,
-            "top_k": self.config.get("num_experts_per_tok"),
-            "residual_multiplier": scales.residual,
-            "embedding_multiplier": scales.embedding,
-        }
-        self._check_class("model", decoder, "Model")
-        self.add("model.norm", decoder.norm)
-        self.add("model.rotary_emb", decoder.rotary_emb)
-        if (turned := 2 * len(decoder.rotary_emb.inv_freq)) != head_size(config):
-            raise UnsupportedError(f"RoPE turns {turned} of a head's {head_size(config)} channels")
-        for number, layer in enumerate(decoder.layers):
-            self._settings["layer_idx"] = number
-            self._add_tree(f"model.layers.{number}", layer, "DecoderLayer")
+        config = copy.deepcopy(decoder.config)
+        config._attn_implementation = "eager"
+        kind: Any = MODEL_MAPPING[type(config)]
+        with torch.device("meta"):
+            self._blank = kind(config)
+        if len(decoder.layers) != len(self._blank.layers):
+            raise UnsupportedError("the number of layers has changed")
+        scales = [name for name in vars(self._blank) if name.endswith(("_multiplier", "_scale"))]
+        _check_settings("model", decoder, self._blank, scales)
+        for name, blank in self._blank.named_children():
+            if name == "rotary_emb":
+                _check_class(f"model.{name}", decoder.rotary_emb, blank)
+            elif name not in TABLES:
+                self._add_tree(f"model.{name}", getattr(decoder, name), blank)
+        self.config["ropes"] = {name: resolve_rope(decoder, name) for name in rope_kinds(decoder)}
 
-    def add(self, path: str, module: Any) -> None:
-        """Adds a module. One with an unknown name is left out, since no parent would call it."""
-        name = path.rpartition(".")[2]
-        if name in _CLASSES:
-            self._add_tree(path, module, _CLASSES[name])
-        elif name in _PROJECTIONS:
+    def add_ends(self, decoder: Any, head: nn.Module) -> None:
+        """Adds the tables and the output head."""
+        for name in TABLES:
+            if (blank := getattr(self._blank, name, None)) is not None:
+                table = getattr(decoder, name)
+                if getattr(table, "max_norm", None) is not None:
+                    raise UnsupportedError(f"model.{name} limits the norm of its rows")
+                scale = getattr(blank, "scalar_embed_scale", 1.0)
+                if float(getattr(table, "embed_scale", 1.0)) != torch.tensor(scale).item():
+                    raise UnsupportedError(f"model.{name} does not scale its rows by {scale:g}")
+                self._add_matrix(f"model.{name}", table, type(blank), PackedEmbedding)
+        self._add_matrix("lm_head", head, nn.Linear, PackedLinear)
+
+    def _add_tree(self, path: str, module: Any, blank: nn.Module) -> None:
+        """A child that the blank module lacks is left out, since no parent would call it."""
+        if type(blank) is nn.Linear:
             self._add_matrix(path, module, nn.Linear, PackedLinear)
-        elif name == "embed_tokens":
-            self._add_matrix(path, module, nn.Embedding, PackedEmbedding)
-        elif name == "experts":
-            self._add_experts(path, module)
-        elif name == "act_fn" and not is_silu(module):
-            raise UnsupportedError(f"the activation is {type(module).__name__}, not SiLU")
-
-    def _add_tree(self, path: str, module: nn.Module, suffix: str) -> None:
-        self._check_class(path, module, suffix)
-        self._add_parameters(path, module)
-        for name, child in module._modules.items():
-            self.add(f"{path}.{name}", child)
-
-    def _check_class(self, path: str, module: nn.Module, suffix: str) -> None:
-        expect_class(module, self.family.name + suffix)
-        for name in vars(module).keys() & self._settings.keys():
-            if (own := vars(module)[name]) != self._settings[name]:
-                raise UnsupportedError(
-                    f"{path}.{name} is {own!r}, but the config says {self._settings[name]!r}"
-                )
+        elif path.endswith(".experts") and type(module) in (PackedExperts, OffloadedExperts):
+            self._add_packed_experts(path, module)
+        else:
+            _check_class(path, module, blank)
+            _check_settings(path, module, blank, settings_of(blank))
+            if path.endswith(".experts"):
+                self._add_float_experts(path, module)
+            else:
+                self._add_tensors(path, module, [*blank._parameters, *blank._buffers])
+            for name, child in blank.named_children():
+                self._add_tree(f"{path}.{name}", module._modules.get(name), child)
 
     def _add_matrix(self, path: str, module: Any, plain: type, packed: type) -> None:
         kind = type(module)
@@ -137,35 +113,39 @@ class Description:
             self._add_weight(f"{path}.weight", module.matrix)
         elif kind is not plain and kind.__bases__ != (NativeHead, plain):
             raise UnsupportedError(f"{path} is a {kind.__module__}.{kind.__name__}")
-        elif getattr(module, "max_norm", None) is not None:
-            raise UnsupportedError(f"{path} limits the norm of its rows")
-        self._add_parameters(path, module)
+        self._add_tensors(path, module, ["weight", "bias"])
 
-    def _add_experts(self, path: str, module: Any) -> None:
-        experts: Iterable[tuple[Tensor | PackedMatrix, ...]]
-        if type(module) is OffloadedExperts:
-            sizes = ("num_local_experts", "hidden_size", "intermediate_size")
-            count, hidden_size, intermediate_size = (self.config[size] for size in sizes)
-            layout = module.layout
-            if layout != ExpertLayout(count, hidden_size, intermediate_size, layout.formats):
-                raise UnsupportedError(f"{path} has other sizes than the config says")
-            self.suppliers[path], experts = Supplier(layout.describe(), module.supplier()), []
-        elif type(module) is PackedExperts:
-            experts = module.experts
-        else:
-            self._check_class(path, module, "Experts")
-            self.add(f"{path}.act_fn", module.act_fn)
-            pairs = zip(module.gate_up_proj.detach(), module.down_proj.detach(), strict=True)
-            experts = [(*gate_up.chunk(2), down) for gate_up, down in pairs]
-        for number, matrices in enumerate(experts):
+    def _add_packed_experts(self, path: str, module: PackedExperts | OffloadedExperts) -> None:
+        if module.layout.hidden_size != self.config["hidden_size"]:
+            raise UnsupportedError(f"{path} has other sizes than the config says")
+        if isinstance(module, OffloadedExperts):
+            self.suppliers[path] = Supplier(module.layout.describe(), module.supplier())
+            return
+        for number, matrices in enumerate(module.experts):
             for part, matrix in zip(MLP_PARTS, matrices, strict=True):
                 self._add_weight(f"{path}.{number}.{part}.weight", matrix)
 
-    def _add_parameters(self, path: str, module: nn.Module) -> None:
-        for name in ("weight", "bias"):
-            if (tensor := module._parameters.get(name)) is not None:
+    def _add_float_experts(self, path: str, module: Any) -> None:
+        gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
+        if module.is_transposed:  # As `lay_out_rows` has left them.
+            stacks = {
+                f"{INTERLEAVED}.weight": gate_up.mT,
+                f"{INTERLEAVED}.bias": module.gate_up_proj_bias.detach(),
+                "down_proj.weight": down.mT,
+                "down_proj.bias": module.down_proj_bias.detach(),
+            }
+        else:
+            matrices = *gate_up.chunk(2, 1), down
+            stacks = {f"{part}.weight": x for part, x in zip(MLP_PARTS, matrices, strict=True)}
+        for name, stack in stacks.items():
+            for number, tensor in enumerate(stack):
+                self._add_weight(f"{path}.{number}.{name}", tensor)
+
+    def _add_tensors(self, path: str, module: nn.Module, names: list[str]) -> None:
+        for name in names:
+            if (tensor := module._parameters.get(name, module._buffers.get(name))) is not None:
                 self._add_weight(f"{path}.{name}", tensor)
-            elif vars(module).get(name) is not None or name in module._buffers:
+            elif vars(module).get(name) is not None:
                 raise UnsupportedError(f"{path}.{name} is not a parameter")
 
     def _add_weight(self, name: str, weight: Tensor | PackedMatrix) -> None:
@@ -183,3 +163,25 @@ class Description:
         data = tensor.detach().numpy()  # Packed experts hold even a float32 matrix as bytes.
         view = Weight(kind, shape, data.view("float32") if kind == "float32" else data)
         self.weights[name] = self._views.setdefault((kind, shape, tensor.data_ptr()), view)
+
+
+def lay_out_rows(decoder: nn.Module) -> None:
+    """Changes the strides of [experts, inputs, outputs] parameters, for kernels that read rows."""
+    for module in decoder.modules():
+        if getattr(module, "is_transposed", False):
+            for parameter in module.parameters(recurse=False):
+                if parameter.ndim == 3:
+                    parameter.data = parameter.data.mT.contiguous().mT
+
+
+def _check_class(path: str, module: Any, blank: nn.Module) -> None:
+    if type(module) is not type(blank):
+        raise UnsupportedError(
+            f"{type(module).__name__} stands in place of {type(blank).__name__} in {path}"
+        )
+
+
+def _check_settings(path: str, module: nn.Module, blank: nn.Module, names: list[str]) -> None:
+    for name in names:
+        if (own := getattr(module, name, None)) != (expected := vars(blank)[name]):
+            raise UnsupportedError(f"{path}.{name} is {own!r}, but the config says {expected!r}")

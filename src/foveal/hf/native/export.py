@@ -4,20 +4,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from foveal.cache.index import IndexSpec
 from foveal.errors import FovealError
 from foveal.hf.hooks.slots import slots_of
-from foveal.hf.native.describe import Description, depends_on_length, expect_class, sliding_window
+from foveal.hf.native.config import rope_kinds, sliding_window
+from foveal.hf.native.describe import Description
 from foveal.hf.native.plan import HookTables
 from foveal.hf.packed.modules import weight_format
 from foveal.hf.state import NAME, EnabledState, decoder_of, state_of
 from foveal.host.weights import Weight
-from foveal.models.builder import UnsupportedError
-from foveal.models.families import build_model, family_of
+from foveal.models.building.model import build_model
+from foveal.models.config import UnsupportedError
 from foveal.models.rope import RopeSets
 
 Exported = tuple[dict[str, Any], dict[str, Weight]]
+
+# Multimodal models that, on text alone, only put a head on their decoder.
+_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def why_not_native(model: nn.Module) -> str | None:
@@ -41,39 +45,47 @@ def _export(model: Any) -> Exported:
     decoder: Any = decoder_of(model)
     if slots_of(decoder):
         raise UnsupportedError("converted layers are not native")
-    expect_class(model, f"{family_of(model.config.model_type).name}ForCausalLM")
     found = Description(decoder)
-    found.add("model.embed_tokens", decoder.embed_tokens)
-    found.add("lm_head", model.lm_head)
+    _check_class(model, decoder)
+    found.add_ends(decoder, model.lm_head)
     if found.suppliers:
         raise UnsupportedError("its experts are offloaded")
-    _check_use(model, decoder, state_of(decoder))
+    state = _checked_state(model, decoder)
 
-    config = {**found.config, "rope": _rope_of(decoder.rotary_emb)}
-    config["weight_format"] = weight_format(model)
+    config = {**found.config, "weight_format": weight_format(model)}
+    if model.config.model_type == "gemma3":  # This wrapper leaves the cap out.
+        config["final_logit_softcapping"] = None
     # Beyond these lengths, a window would hide keys and dynamic RoPE would change its frequencies.
-    limits = [sliding_window(decoder.config)]
-    if "dynamic" in decoder.rotary_emb.rope_type:
+    limits = [None if config["sliding_window"] else sliding_window(decoder.config)]
+    if any("dynamic" in kind for kind, _ in rope_kinds(decoder).values()):
         limits.append(decoder.rotary_emb.original_max_seq_len)
     if any(limits):
         config["max_length"] = min(filter(None, limits))
-    build_model(config, found.weights)  # These two check every size.
+    built = build_model(config, found.weights)  # These two check every size.
     RopeSets(config)
+    for cache, reason in zip(built.caches, state.reasons, strict=True):
+        if reason and isinstance(cache, IndexSpec):
+            raise UnsupportedError(f"a layer cannot attend through the index: {reason}")
     return config, found.weights
 
 
-def _check_use(model: nn.Module, decoder: Any, state: EnabledState | None) -> None:
+def _check_class(model: Any, decoder: Any) -> None:
+    kind, is_wrapper = type(model), model.config.model_type in _WRAPPERS
+    if not is_wrapper and model.config.model_type != decoder.config.model_type:
+        raise UnsupportedError(f"{model.config.model_type} has no native layer")
+    ending = "ForConditionalGeneration" if is_wrapper else "ForCausalLM"
+    if not (kind.__name__.endswith(ending) and kind.__module__.startswith("transformers.")):
+        raise UnsupportedError(f"{kind.__name__} is not one of transformers' language models")
+
+
+def _checked_state(model: nn.Module, decoder: Any) -> EnabledState:
     """Refuses what has been set up around the weights, and `NativeModel` would leave out."""
-    if state is None:
+    if (state := state_of(decoder)) is None:
         raise UnsupportedError("the model is not enabled")
-    if reason := next(filter(None, state.reasons), None):
-        raise UnsupportedError(f"a layer cannot attend through the index: {reason}")
+    if not state.is_switched:
+        raise UnsupportedError(f"no layer attends through the index: {state.reasons[0]}")
     if decoder.config._attn_implementation != NAME:
         raise UnsupportedError(f"attention was switched to {decoder.config._attn_implementation}")
-    if not getattr(decoder.config, "is_causal", True):
-        raise UnsupportedError("attention is not causal")
-    if len(decoder.layers) != decoder.config.num_hidden_layers:
-        raise UnsupportedError("the number of layers has changed")
     if getattr(model, "logits_scaling", None) not in (
         None,
         vars(model.config).get("logits_scaling"),
@@ -87,14 +99,4 @@ def _check_use(model: nn.Module, decoder: Any, state: EnabledState | None) -> No
         raise UnsupportedError("it prefetches its cache's rows")
     if len(HookTables(model.modules()).hooks()) > len(state.hooks):  # Those are `enable`'s own.
         raise UnsupportedError("a module has a hook")
-
-
-def _rope_of(rotary: Any) -> dict[str, Any]:
-    """As models/rope.py reads it."""
-    first = rotary.original_inv_freq if depends_on_length(rotary) else rotary.inv_freq
-    rope = {"frequencies": first.tolist(), "attention_factor": float(rotary.attention_scaling)}
-    if rotary.rope_type == "longrope":
-        long_from = rotary.config.rope_parameters["original_max_position_embeddings"] + 1
-        frequencies, _ = ROPE_INIT_FUNCTIONS["longrope"](rotary.config, seq_len=long_from)
-        rope |= {"long_frequencies": frequencies.tolist(), "long_from": long_from}
-    return rope
+    return state

@@ -1,6 +1,7 @@
 """The blocks of a loaded decoder, kept for as long as its modules stay as they were."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from foveal.cache.index import IndexSpec
 from foveal.hf.hooks.calls import OutputHook
-from foveal.hf.native.describe import SETTINGS, Description
+from foveal.hf.native.describe import TABLES, Description, settings_of
 from foveal.hf.state import EnabledState
-from foveal.host.native import lib
-from foveal.models.builder import UnsupportedError
-from foveal.models.families import build_decoder
+from foveal.models.blueprint import Attention
+from foveal.models.building.model import build_decoder
+from foveal.models.config import UnsupportedError
 
 
 class HookTables:
@@ -41,22 +43,25 @@ class Plan:
 
     def __init__(self, decoder: Any) -> None:
         self._decoder_children = decoder._modules
-        modules = self._modules = [*decoder.layers.modules(), decoder.norm]
-        self._hook_tables = HookTables([*modules, decoder.rotary_emb])
+        children = {name: x for name, x in decoder.named_children() if name not in TABLES}
+        rotary = children.pop("rotary_emb", None)
+        modules = self._modules = [module for x in children.values() for module in x.modules()]
+        self._hook_tables = HookTables([*modules, rotary] if rotary else modules)
         self._children = [module._modules for module in modules if module._modules]
         self._tensor_tables = [x for m in modules for x in (m._parameters, m._buffers) if x]
-        self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
+        self._settings = [(vars(m), name) for m in modules for name in settings_of(m)]
+        scales = (name for name in vars(decoder) if name.endswith(("_multiplier", "_scale")))
+        self._settings += [(vars(decoder), name) for name in scales]
         self._signature = self._sign(decoder)
         # Keeps the memory alive, for the blocks and so that no address in the signature recurs.
         self._alive = [tensor.detach() for tensor in self._tensors()]
 
-        self.config: dict[str, Any] = {}
-        self.model: lib.Model | None = None
-        self._refusal: str | None = None
+        self._refusal: str | None = None  # With one, it has none of the attributes below.
         try:
             found = Description(decoder)
             self.config = found.config
-            self.model = build_decoder(found.config, found.weights, found.suppliers)
+            built = build_decoder(found.config, found.weights, found.suppliers)
+            self.model, self.blueprint, self.caches = built
         except UnsupportedError as error:
             self._refusal = str(error)
 
@@ -66,14 +71,29 @@ class Plan:
 
     def obstacle(self, decoder: Any, state: EnabledState | None) -> str | None:
         """Why no call can run on the blocks for now."""
-        if state is None or any(state.reasons):
+        if state is None:
             return "not every layer attends through the index"
         if not len(decoder.layers) == len(state.reasons) == decoder.config.num_hidden_layers:
             return "the number of layers has changed"
         if decoder.training:
             return "the model is in training mode"
-        is_hooked = any(not isinstance(hook, OutputHook) for hook in self._hook_tables.hooks())
-        return self._refusal or ("a module has a hook" if is_hooked else None)
+        if self._refusal:
+            return self._refusal
+        for cache, reason in zip(self.caches, state.reasons, strict=True):
+            if reason and isinstance(cache, IndexSpec):
+                return f"a layer cannot attend through the index: {reason}"
+        # Observers add output hooks, which the blocks stand in for.
+        allowed = OutputHook if self.has_only_plain_attention else ()
+        is_hooked = any(not isinstance(hook, allowed) for hook in self._hook_tables.hooks())
+        return "a module has a hook" if is_hooked else None
+
+    @cached_property
+    def has_only_plain_attention(self) -> bool:
+        """Whether each layer is a softmax over an index of its own, as observers expect."""
+        return all(isinstance(cache, IndexSpec) for cache in self.caches) and not any(
+            isinstance(block.mixer, Attention) and (block.mixer.sinks or block.mixer.softcap)
+            for block in self.blueprint.blocks
+        )
 
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(x.requires_grad for x in self._tensors())
@@ -85,8 +105,8 @@ class Plan:
         """All that the blocks were built from. It runs at every step, so it must be quick."""
         tensors = self._tensors()
         return (
-            (decoder.layers, decoder.norm, decoder.rotary_emb, decoder.config.num_hidden_layers),
-            vars(decoder).get("embedding_multiplier"),
+            list(decoder._modules.values()),
+            [item for item in vars(decoder.config).items() if not item[0].startswith("_")],
             list(chain.from_iterable(map(dict.values, self._children))),
             list(map(type, self._modules)),
             # A slice or a transpose of a weight can start at the same address.

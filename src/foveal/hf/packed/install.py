@@ -20,7 +20,7 @@ from foveal.hf.packed.modules import (
 )
 from foveal.hf.packed.quantize import is_gated_experts, is_plain_matrix
 from foveal.host.weights import Weight
-from foveal.models.builder import MLP_PARTS
+from foveal.models.blueprint import MLP_PARTS
 from foveal.ops.arrays import allocate
 from foveal.ops.packed import ExpertLayout, PackedMatrix
 

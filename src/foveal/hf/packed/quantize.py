@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
-from foveal.hf.native.describe import is_silu
 from foveal.hf.packed.modules import PackedExperts, forget_ties, packed_module
 from foveal.host.memory import MappedFiles, allocate_pieces
 from foveal.host.weights import packed_bytes
@@ -92,12 +91,14 @@ def is_plain_matrix(module: nn.Module) -> bool:
 
 def is_gated_experts(module: nn.Module) -> bool:
     """Whether it is transformers' usual stack of SiLU-gated experts, with nothing added."""
+    activation = getattr(module, "act_fn", None)
+    is_silu = type(activation).__name__ in ("SiLU", "SiLUActivation")
     return (
         {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
         and getattr(type(module), "_apply_gate", None) is _default_apply_gate
         and getattr(module, "is_concatenated", True)
         and not getattr(module, "is_transposed", True)
-        and is_silu(getattr(module, "act_fn", None))
+        and is_silu
     )
 
 

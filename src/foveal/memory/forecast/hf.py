@@ -11,10 +11,22 @@ from foveal.hf.caching.cache import Cache
 from foveal.hf.caching.layers import length_of
 from foveal.hf.hooks.capture import capture
 from foveal.hf.native.bridge import why_not_fused
-from foveal.hf.native.describe import head_size
+from foveal.hf.native.config import head_size
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops.decoder import Lookahead
 from foveal.ops.index import KVIndex
+
+# Those whose layers all compute their queries as `mean_queries` does, and turn them alike.
+_FAMILIES = (
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "granite",
+    "granitemoe",
+)
 
 
 @dataclass
@@ -30,6 +42,10 @@ def native_decoder(model: nn.Module) -> Any:
     decoder = decoder_of(model)
     if reason := why_not_fused(decoder, enabled_state(decoder)):
         raise FovealError(f"prefetching needs a model that runs in native layers, but {reason}")
+    if decoder.config.model_type not in _FAMILIES or any(enabled_state(decoder).reasons):
+        raise FovealError(
+            f"prefetching needs a model of type {', '.join(_FAMILIES)}, with no sliding window"
+        )
     return decoder
 
 

@@ -78,7 +78,7 @@ def check_architecture(model: Any) -> Prefilled:
     refusal = f"a memory cannot serve {type(model).__name__}"
     if model.get_output_embeddings() is None:
         raise FovealError(f"{refusal}: it has no output head; load it with AutoModelForCausalLM")
-    if reason := _why_not_rotary(decoder) or next(filter(None, survey(decoder)), None):
+    if reason := _why_not_rotary(decoder) or next(filter(None, survey(decoder).reasons), None):
         raise FovealError(f"{refusal}: {reason}")
     ids = torch.arange(2, 18, device=decoder.device)[None] % decoder.config.vocab_size
     mask = torch.ones_like(ids)

@@ -1,21 +1,48 @@
-"""The families that run in C++. Each file maps a config and tensor names to blocks."""
+"""The families that run in C++. Each file maps a config to a blueprint of blocks."""
 
-from collections.abc import Mapping
-
-from foveal.host.native import lib
-from foveal.host.weights import Weight
-from foveal.models.builder import Builder, Config, Supplier, UnsupportedError, size_in
-from foveal.models.families import granite, granitemoe, llama, qwen3
+from foveal.models.blueprint import Blueprint
+from foveal.models.config import Config, UnsupportedError
+from foveal.models.families import (
+    gemma,
+    gemma4,
+    gpt_oss,
+    granite,
+    granite4,
+    lfm2,
+    llama,
+    ministral3,
+    olmo2,
+    phi3,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
 from foveal.models.families.family import Family
 
 # By model type. An entry here enrols a family in the shared test against transformers.
 FAMILIES = {
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified_text": gemma4.GEMMA4,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITEMOE,
+    "granitemoehybrid": granite4.GRANITE4,
+    "lfm2": lfm2.LFM2,
+    "lfm2_moe": lfm2.LFM2_MOE,
     "llama": llama.LLAMA,
+    "ministral": llama.MINISTRAL,
+    "ministral3": ministral3.MINISTRAL3,
     "mistral": llama.MISTRAL,
+    "olmo2": olmo2.OLMO2,
+    "phi3": phi3.PHI3,
     "qwen2": llama.QWEN2,
     "qwen3": qwen3.QWEN3,
-    "granite": granite.GRANITE,
-    "granitemoe": granitemoe.GRANITEMOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_moe": qwen3.QWEN3_MOE,
+    "smollm3": smollm3.SMOLLM3,
 }
 
 
@@ -25,32 +52,5 @@ def family_of(model_type: object) -> Family:
     return FAMILIES[model_type]
 
 
-def build_model(config: Config, weights: Mapping[str, Weight]) -> lib.Model:
-    """From token ids to logits. The weights must outlive it."""
-    builder = Builder(config, weights, {})
-    scales = family_of(config.get("model_type")).scales(config)
-    shape = size_in(config, "vocab_size"), builder.hidden_size
-    return lib.Model(
-        embedding=lib.Embedding(builder.matrix("model.embed_tokens", shape), scales.embedding),
-        blocks=_build_blocks(builder),
-        final_norm=builder.norm("model.norm"),
-        head=lib.Head(builder.matrix("lm_head", shape), scales.logits_divisor),
-    )
-
-
-def build_decoder(
-    config: Config, weights: Mapping[str, Weight], suppliers: Mapping[str, Supplier]
-) -> lib.Model:
-    """From scaled embeddings to normalised hidden states. The weights must outlive it."""
-    builder = Builder(config, weights, suppliers)
-    blocks = _build_blocks(builder)
-    return lib.Model(
-        embedding=None, blocks=blocks, final_norm=builder.norm("model.norm"), head=None
-    )
-
-
-def _build_blocks(builder: Builder) -> list[lib.Block]:
-    family = family_of(builder.config.get("model_type"))
-    scales = family.scales(builder.config)
-    layers = range(size_in(builder.config, "num_hidden_layers"))
-    return [family.build_block(builder, f"model.layers.{number}", scales) for number in layers]
+def blueprint_of(config: Config) -> Blueprint:
+    return family_of(config.get("model_type")).blueprint(config)

@@ -3,22 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from foveal.host.native import lib
-from foveal.models.builder import Builder, Config
-
-
-@dataclass(frozen=True)
-class Scales:
-    attention: float  # Multiplies q·k.
-    embedding: float = 1.0
-    residual: float = 1.0  # Multiplies what a mixer or a feed-forward adds.
-    logits_divisor: float = 1.0
+from foveal.models.blueprint import Blueprint
+from foveal.models.config import Config
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # As transformers' class names start.
-    scales: Callable[[Config], Scales]
-    # Takes a layer's name, such as "model.layers.0".
-    build_block: Callable[[Builder, str, Scales], lib.Block]
-    fields: tuple[str, ...] = ()  # Of the config, beyond the common ones.
+    blueprint: Callable[[Config], Blueprint]
+    # The config's options that it follows, beyond the common ones: by reading them, or because they
+    # only decide which tensors there are and their shapes. Any other sends a model to transformers.
+    fields: tuple[str, ...]

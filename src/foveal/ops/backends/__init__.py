@@ -62,3 +62,8 @@ def _wants_triton(device: torch.device) -> bool:
         device.type == "cuda"
         or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
     )
+
+
+def has_score_rules(device: torch.device) -> bool:
+    """Whether the device's kernels take soft caps and attention sinks."""
+    return kernel_name(device) == lib.kernel()

@@ -90,7 +90,10 @@ class CpuStorage(Storage):
         if out.stride(-1) != 1:
             out = rows.new_empty(rows.shape)
         keys = self.host.handle, lookup.length, address(lookup.key_mask)
-        counts = lib.attention(*keys, view(rows), scale, threshold, view(out), address(exact))
+        rules = lookup.softcap, address(lookup.sinks)
+        counts = lib.attention(
+            *keys, view(rows), scale, threshold, view(out), address(exact), *rules
+        )
         if stats is not None:
             stats.add(*counts)
         return out if rows is lookup.query else out.to(lookup.query.dtype)

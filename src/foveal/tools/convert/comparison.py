@@ -15,7 +15,7 @@ from foveal.documents.document import Document
 from foveal.hf.enable import enable
 from foveal.hf.engine.generation import settings_of
 from foveal.hf.engine.model import TransformersModel
-from foveal.hf.native.describe import head_size
+from foveal.hf.native.config import head_size
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.loading.weights import make_fast
