@@ -47,9 +47,9 @@ class SoloSequence(SequenceState):
 
     computed = 0
 
-    def prefill(self, ids, branch_points=()):
+    def prefill(self, ids, branch_point=None):
         """Yields the cache's length at the start and after each chunk."""
-        self.set_prompt(ids, branch_points)
+        self.set_prompt(ids, branch_point)
         yield len(self.ids)
         while not self.is_prefilled:
             self.catch_up()

@@ -99,4 +99,6 @@ def varied(variant="llama", **changes):
             tensor.uniform_(-5, 1)
         elif tensor.ndim == 1 or name.endswith("_bias"):
             tensor += 0.2 * torch.randn_like(tensor)
+        if family.startswith("gemma4") and name.endswith("q_norm.weight"):
+            tensor *= 1.5 * len(tensor) ** -0.5  # Gemma 4 scales its scores by nothing else.
     return model

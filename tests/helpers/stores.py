@@ -20,10 +20,10 @@ def sequence(module, limit=10**9, client=OWNER, stored=True):
     return SoloSequence(model, PrefixStore(Folder(), limit, model) if stored else None, client)
 
 
-def check(current, dense, ids, branch_points=()):
+def check(current, dense, ids, branch_point=None):
     """Returns how many tokens were cached."""
     before = current.computed
-    list(current.prefill(ids[:-1], branch_points))
+    list(current.prefill(ids[:-1], branch_point))
     assert_same(current.step(ids[-1]), dense(torch.tensor([ids])).logits[:, -1])
     return len(ids) - (current.computed - before)
 

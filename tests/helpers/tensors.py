@@ -4,7 +4,7 @@ import math
 
 import torch
 
-import foveal
+from foveal.ops.attend import attend
 
 
 def true_scores(query, keys):
@@ -20,11 +20,16 @@ def visibility(query, keys, key_mask=None):
     return visible.expand(*query.shape[:3], length)
 
 
-def brute_force(query, keys, values, scale=None, key_mask=None):
+def brute_force(query, keys, values, scale=None, key_mask=None, softcap=None, sinks=None):
     """Returns the output and the weights."""
     scores = true_scores(query, keys) * (query.shape[-1] ** -0.5 if scale is None else scale)
     visible = visibility(query, keys, key_mask)
-    weights = scores.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand_as(scores[..., :1])], -1)
+    weights = scores.softmax(-1)[..., : keys.shape[2]].masked_fill(~visible, 0)
     if key_mask is not None:
         values = values.masked_fill(~key_mask[:, None, :, None], 0)
     group = query.shape[1] // keys.shape[1]
@@ -36,12 +41,10 @@ def relative_error(out, expected):
     return (out.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
 
 
-def check_promise(query, index, threshold=0.01, scale=None, key_mask=None):
+def check_promise(query, index, threshold=0.01, scale=None, key_mask=None, **rules):
     """Asserts that no heavy key was missed. Returns the output, its error and the exact keys."""
-    out, exact = foveal.attention(
-        query, index, threshold=threshold, scale=scale, key_mask=key_mask, return_exact=True
-    )
-    expected, weights = brute_force(query, index.keys, index.values, scale, key_mask)
+    out, exact = attend(query, index, threshold, scale, key_mask, audit=True, **rules)
+    expected, weights = brute_force(query, index.keys, index.values, scale, key_mask, **rules)
     visible = visibility(query, index.keys, key_mask)
     missed = (weights >= threshold) & visible & ~exact
     assert not missed.any(), f"missed {int(missed.sum())} keys, up to {weights[missed].max():.4f}"

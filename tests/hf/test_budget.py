@@ -233,7 +233,7 @@ def test_bad_sizes(memory):
 
 
 def test_a_model_without_an_index_takes_no_budget():
-    model = tiny("gemma2")
+    model = tiny("mistral", sliding_window=24)
     with pytest.raises(ValueError, match="needs layers that the index serves"):
         foveal.enable(model, memory="1GB")
     assert not foveal.status(model).enabled

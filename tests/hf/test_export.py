@@ -8,7 +8,7 @@ import foveal
 from foveal.errors import FovealError
 from foveal.hf.native.export import export, why_not_native
 
-from helpers.models import tiny, tokens
+from helpers.models import HYBRID, tiny, tokens
 
 PARTIAL = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 
@@ -27,11 +27,17 @@ def test_weights_are_views_and_tied_ones_are_one(reload, weights):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("phi3", {}, "phi3 has no native layer"),
-        ("llama", {"hidden_act": "gelu"}, "the activation is GELUActivation"),
-        ("granitemoe", {"hidden_act": "relu"}, "the activation is ReLU"),
-        ("mistral", {"sliding_window": 24}, "sliding window"),
-        ("llama", {"rope_parameters": PARTIAL}, "RoPE turns 8 of a head's 16 channels"),
+        ("olmo", {}, "olmo has no native layer"),
+        ("llama", {"hidden_act": "gelu"}, "the activation is gelu"),
+        ("granitemoe", {"hidden_act": "relu"}, "the activation is relu"),
+        ("llama", {"sliding_window": 24}, "sets sliding_window"),
+        (
+            "phi3",
+            {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24},
+            "sets layer_types",
+        ),
+        ("qwen3_5_text", HYBRID, "a head in model.layers.0.linear_attn is 8"),
+        ("llama", {"rope_parameters": PARTIAL}, "the model failed"),
         ("llama", {"head_dim": 12}, "head_dim is 12"),
         ("llama", {"is_causal": False}, "not causal"),
     ],

@@ -21,11 +21,7 @@ from helpers.models import (
 )
 
 WINDOW = "sliding window"
-REASONS = {
-    "gemma2": [f"{WINDOW}, soft cap", "soft cap"],
-    "gemma3_text": [WINDOW, None],
-    "gpt_oss": [f"{WINDOW}, attention sinks", "attention sinks"],
-}
+REASONS = {family: [WINDOW, None] for family in ("gemma2", "gemma3_text", "gpt_oss")}
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Foveal can serve no layer", "ignore:.*the mask is more"
@@ -44,10 +40,10 @@ def test_threshold_zero_matches_eager(family):
     assert_same(model(ids, use_cache=False).logits, expected)
     assert_same(stepwise(model, ids, [1, 2, 130, 680, 697, 699, 700]), expected)
     assert reasons(model) == REASONS.get(family, [None, None])
-    assert foveal.status(model).exact_fraction == (1 if None in reasons(model) else None)
+    assert foveal.status(model).exact_fraction == 1
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gemma2", "gpt_oss"}))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_default_threshold_stays_close_through_the_codes(family):
     dense, ids = tiny(family), tokens(1300)
     model = enabled(dense, 0.01)
@@ -71,7 +67,7 @@ def test_default_threshold_stays_close_through_the_codes(family):
         ("gemma2", {"attn_logit_softcapping": None}, [False, True]),
         ("phimoe", {"sliding_window": 24, "num_local_experts": 2}, [False, False]),
         ("qwen3_5_text", HYBRID, [False, True]),
-        ("gemma4_text", SHARING, [False] * 4),
+        ("gemma4_text", SHARING, [False, True] * 2),
         ("deepseek_v3", LATENT, [False, False]),
         ("diffllama", {}, [False, False]),
         ("gpt_neox", NO_GQA, [False, False]),

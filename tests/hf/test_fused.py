@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import foveal
+from foveal.hf.state import state_of
 
-from helpers.families import VARIANTS, varied
+from helpers.families import FORGETFUL, VARIANTS, varied
 from helpers.models import assert_same, divergence, stepwise, tokens
 from helpers.native import record_native_runs
 
@@ -24,23 +25,24 @@ def by_modules(model):
     return model
 
 
-@pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
-def test_float32_equals_transformers(kernel, reload, native_calls, family, changes):
-    dense, ids = varied(family, **changes), tokens(300, batch=2)
+# Between them, these use every entry of the kernels.
+@pytest.mark.parametrize("variant", ["biases and odd sizes", "gemma2", *FORGETFUL])
+def test_float32_equals_transformers(kernel, reload, native_calls, variant):
+    dense, ids = varied(variant), tokens(300, batch=2)
     model, expected = reload(dense), dense(ids).logits
     assert foveal.status(model).unfused_reason is None
     assert_same(model(ids, use_cache=False).logits, expected)
     assert_same(stepwise(model, ids, [1, 130, 297, 299, 300]), expected)
-    assert native_calls == [2] * 7  # Two chunks, then five calls.
+    assert native_calls == [len(dense.model.layers)] * 7  # Two chunks, then five calls.
 
 
-@pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
-def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, family, changes):
-    dense, ids = varied(family, **changes), tokens(100)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, variant):
+    dense, ids = varied(variant), tokens(100)
     model = reload(dense, weights="int8")
     fused = model(ids).logits
     modules = by_modules(model)(ids).logits
-    assert native_calls == [2]
+    assert native_calls == [len(dense.model.layers)]
     error = divergence(fused, dense(ids).logits)
     assert 0 < error < 0.03
     assert divergence(fused, modules) < error / 4  # Rounding flips an int8 level here and there.
@@ -55,8 +57,9 @@ def test_chunks_do_not_change_int8_through_the_codes(reload):
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3}, {"do_sample": True}, {"prompt_lookup_num_tokens": 3}], ids=str
 )
-def test_generate(reload, native_calls, options):
-    dense, ids = varied(), tokens(150, batch=2).repeat(1, 2)
+@pytest.mark.parametrize("variant", ["llama", "gemma4_text", "qwen3_5_text"])
+def test_generate(reload, native_calls, variant, options):
+    dense, ids = varied(variant), tokens(150, batch=2).repeat(1, 2)
     mask = (torch.arange(300) >= torch.tensor([[0], [170]])).long()
     rows = 1 if "prompt_lookup_num_tokens" in options else 2
     runs = []
@@ -66,7 +69,47 @@ def test_generate(reload, native_calls, options):
             model.generate(ids[:rows], attention_mask=mask[:rows], max_new_tokens=9, **options)
         )
     assert torch.equal(*runs)
-    assert native_calls
+    # To take a draft back, transformers has windows and states record their past, in its modules.
+    assert bool(native_calls) == (rows == 2 or variant == "llama")
+
+
+@pytest.mark.parametrize("variant", FORGETFUL)
+def test_a_cache_that_forgets_passes_between_paths_copies_and_files(
+    reload, native_calls, tmp_path, variant
+):
+    dense, ids = varied(variant), tokens(200)
+    model, expected = reload(dense), dense(ids).logits
+    cache = foveal.Cache(model)
+
+    def add(cache, start, stop, **options):
+        assert_same(
+            model(ids[:, start:stop], cache=cache, **options).logits, expected[:, start:stop]
+        )
+
+    add(cache, 0, 10)
+    add(cache, 10, 150, output_hidden_states=True)
+    add(cache, 150, 160)
+    copied = copy.deepcopy(cache)
+    add(cache, 160, 170)
+    cache.save(tmp_path / "cache")
+    add(copied, 160, 200)
+    add(foveal.Cache.load(tmp_path / "cache", model), 170, 200)
+    add(cache, 170, 180)
+    cache.reset()
+    add(cache, 0, 30)
+    assert len(native_calls) == 7
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_layers_that_share_keys_run_only_for_the_kept_logits(reload, hooked, padding):
+    dense, ids = varied("gemma4_text"), tokens(600)
+    mask, model = (torch.arange(600) >= padding).long()[None], reload(dense)
+    logits = (by_modules(model) if hooked else model)(ids, mask, logits_to_keep=100).logits
+    assert_same(logits, dense(ids, mask).logits[:, -100:])
+    if not padding:  # The blocks also leave out the other queries of the last layer with keys.
+        kept, every = (6 * sum(range(first, 601)) for first in (501, 1))
+        assert state_of(model.model).stats.visible == kept + (every if hooked else kept)
 
 
 def test_both_paths_share_one_cache_and_one_set_of_weights(reload, native_calls):
@@ -141,8 +184,9 @@ def test_changes_to_the_modules_are_obeyed(reload, native_calls, kind):
     tamper(kind, model)
     tamper(kind, dense)
     assert_same(model(ids).logits, dense(ids).logits)
-    assert native_calls == [2]
-    assert foveal.status(model).unfused_reason
+    is_followed = kind == "pruned"  # The blocks take an MLP's width from its weights.
+    assert native_calls == [2] * (1 + is_followed)
+    assert (foveal.status(model).unfused_reason is None) == is_followed
 
 
 @pytest.mark.filterwarnings("ignore:Foveal is using exact")

@@ -139,8 +139,8 @@ def test_some_native_models_are_not_prepared(source, prepared, logits, case):
 
 
 def test_another_family_says_once_why_it_runs_through_transformers(save_tiny, prepared):
-    opened = open_model(str(save_tiny("phi3")), "int8")
-    with pytest.warns(UserWarning, match="runs through transformers.*: .*phi3") as caught:
+    opened = open_model(str(save_tiny("olmo")), "int8")
+    with pytest.warns(UserWarning, match="runs through transformers.*: .*olmo") as caught:
         model, _ = opened.load(0)
     assert (type(model), len(caught), prepared.exists()) == (TransformersModel, 1, False)
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import foveal
 
-from helpers.models import EXPERTS, assert_same, divergence, stepwise, tiny, tokens
+from helpers.models import EXPERTS, HYBRID, assert_same, divergence, stepwise, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer")
 
@@ -18,15 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Foveal can serve no layer")
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("phi3", {}),
-        ("gemma2", {}),
-        ("gemma3_text", {}),
-        ("gpt_oss", {}),
         ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}),
         ("mixtral", EXPERTS),
         ("olmo", {}),
         ("mamba", {}),
-        ("mistral", {"sliding_window": 24}),
+        ("qwen3_5_text", HYBRID),
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"head_dim": 10}),
     ],

@@ -10,9 +10,12 @@ from transformers import AutoModelForCausalLM
 
 import foveal
 from foveal.errors import FovealError
+from foveal.hf.hooks.capture import capture
 from foveal.hf.native.export import export
+from foveal.hf.state import state_of
 from foveal.models.base import Span
 from foveal.models.native import NativeModel
+from foveal.ops.audit import Audit
 
 from helpers.families import VARIANTS, varied
 from helpers.models import SMOL, assert_same, divergence, stepwise, tokens
@@ -129,3 +132,37 @@ def test_a_real_model(tokenizer):
     assert torch.equal(logits, loaded(ids).logits[0])
     dense = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     assert divergence(logits, dense(ids).logits[0]) < 0.02
+
+
+RULES = {
+    "soft cap": ("gemma2", {"query_pre_attn_scalar": 9}),
+    "sinks": ("gpt_oss", {}),
+    "gated heads of 256": ("qwen3_5_text", {"head_dim": 256, "num_key_value_heads": 1}),
+    "shared heads of 512": ("gemma4_text", {"global_head_dim": 512, "num_key_value_heads": 1}),
+}
+
+
+@pytest.mark.parametrize(("variant", "changes"), RULES.values(), ids=RULES)
+def test_the_index_keeps_its_promise_in_every_full_layer(reload, variant, changes):
+    """The audit sees the modules, and the blocks must pick as many keys as they do."""
+    dense, ids = varied(variant, **changes), tokens(900)
+    model, audit, audited = reload(dense, threshold=0.01), Audit(0.01), set()
+
+    def observe(call):
+        if isinstance(call.memory, foveal.KVIndex):
+            audited.add(call.layer)
+            audit.observe(
+                call.query, call.memory, call.scale, call.output, call.softcap, call.sinks
+            )
+
+    blocks, stats = model(ids).logits, state_of(model.model).stats
+    exact, visible = stats.exact, stats.visible
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    with capture(model, observe):
+        modules = model(ids).logits
+    assert audited == {n for n, x in enumerate(dense.config.layer_types) if x == "full_attention"}
+    assert (audit.heavy_keys > 0, audit.missed_keys) == (True, 0)
+    assert audit.mean_error < 0.1
+    assert (stats.exact, stats.visible) == (pytest.approx(2 * exact, rel=1e-3), 2 * visible)
+    assert exact < visible
+    assert divergence(blocks, modules) < divergence(blocks, dense(ids).logits) / 10 < 1e-3

@@ -30,7 +30,13 @@ def model():
     return native(foveal.enable(varied()))
 
 
-@pytest.mark.parametrize(("family", "weights"), [("granitemoe", "int8"), ("qwen3", "float32")])
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [
+        ("qwen3", "float32"),
+        *((family, "int8") for family in ("granitemoe", "gemma2", "gemma4_text", "qwen3_5_text")),
+    ],
+)
 def test_no_bit_depends_on_chunks_threads_or_neighbours(
     kernel, reload, set_threads, family, weights
 ):
@@ -162,25 +168,39 @@ def test_a_shared_or_foreign_cache_is_refused(model):
     cache = model.new_cache()
     with pytest.raises(FovealError, match="a cache of its own"):
         model.forward([Span([5], cache), Span([6], cache)])
-    for changes in ({"num_key_value_heads": 1}, {"num_hidden_layers": 1}):
+    for changes in (
+        {"num_key_value_heads": 1},
+        {"num_hidden_layers": 1},
+        {"variant": "ministral"},
+        {"variant": "lfm2"},
+    ):
         other = native(foveal.enable(varied(**changes)))
         with pytest.raises(ValueError, match="a model of other sizes"):
             model.forward([Span([5], other.new_cache())])
+
+
+def test_a_weight_that_no_block_takes_is_refused():
+    config, weights = export(foveal.enable(varied()))
+    weights["model.layers.1.self_attn.sinks"] = weights["model.norm.weight"]
+    with pytest.raises(FovealError, match=r"no place for model\.layers\.1\.self_attn\.sinks"):
+        NativeModel(config, weights, name="tiny", threshold=0.0, fingerprint=str)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"vocab_size": 200}, r"embed_tokens.weight is \[128, 96\], but the config says \[200"),
-        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
-        ({"num_key_value_heads": 4}, "6 heads do not divide"),
+        ({"num_hidden_layers": 3}, "not one for each of 3 layers"),
+        ({"kv_heads": [2, 4]}, "6 heads do not divide"),
         ({"num_experts_per_tok": 5}, "5 of only 4 experts"),
-        ({"intermediate_size": 32}, r"experts.0.gate_proj.weight is \[64, 96\]"),
+        ({"head_dims": [16, 24]}, r"layers.1.self_attn.q_proj.weight is \[96, 96\]"),
+        ({"num_local_experts": 3}, r"router.weight is \[4, 96\]"),
         ({"hidden_size": "96"}, "not a positive integer"),
         ({"rms_norm_eps": None}, "not a finite number"),
         ({"model_type": "gpt2"}, "gpt2 has no native layer"),
-        ({"rope": {"frequencies": [1.0], "attention_factor": 1}}, "turns 2 of a head's 16"),
-        ({"rope": None}, "no RoPE frequencies"),
+        ({"ropes": {"all": {"frequencies": "fast"}}}, "not a number for each pair"),
+        ({"ropes": {}}, "no RoPE frequencies for model.layers.0"),
+        ({"ropes": None}, "no RoPE frequencies"),
     ],
 )
 def test_a_config_that_does_not_fit_its_weights_is_refused(changes, message):

@@ -137,9 +137,9 @@ def _before_forward(
         kwargs[STATE_KEY] = state
         if state.sources:
             kwargs[SHARED_KEY] = {}
-        if kwargs.get("logits_to_keep") is not None and _has_padding(kwargs.get("attention_mask")):
-            # Gemma 4 would cut its masks down to these tokens, and padding alone has no such axis.
-            kwargs.pop("logits_to_keep", None)
+        if hasattr(decoder, "first_kv_shared_layer_idx") and _has_padding(kwargs):
+            # Gemma 4 would cut its masks to the kept tokens, and padding alone has no such axis.
+            kwargs["logits_to_keep"] = None
         if cache is None:
             use_cache = kwargs.get("use_cache")
             if getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache:
@@ -163,7 +163,8 @@ def _after_forward(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
         end_call(cache, new, kwargs, 0.0 if was_suspended else state.threshold)
 
 
-def _has_padding(mask: Any) -> bool:
+def _has_padding(kwargs: dict[str, Any]) -> bool:
+    mask = kwargs.get("attention_mask")
     mask = mask.get("full_attention") if isinstance(mask, dict) else mask
     return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
 

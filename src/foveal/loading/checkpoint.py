@@ -18,6 +18,7 @@ from transformers import (
 
 from foveal.errors import FovealError
 from foveal.hf.enable import enable
+from foveal.hf.native.bridge import warn_of_unknown_options
 from foveal.hf.stop_tokens import complete_stop_tokens
 from foveal.hf.tokenizer import checkpoint_tokenizer
 from foveal.loading.gguf.names import model_names
@@ -203,6 +204,7 @@ def load(
     with suppress(FovealError):  # A model that is given token ids needs none.
         tokenizer = checkpoint.tokenizer()
     complete_stop_tokens(model, tokenizer)
+    warn_of_unknown_options(model)
     return model
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveal.ops.attend import attention
+from foveal.ops.attend import attend
 from foveal.ops.exact import causal_mask
 from foveal.ops.index import KVIndex
 from foveal.ops.native import lib
@@ -27,7 +27,15 @@ class Audit:
         """Of a head's output, relative to its norm."""
         return self.total_error / self.queries if self.queries else None
 
-    def observe(self, query: Tensor, index: KVIndex, scale: float | None, out: Tensor) -> None:
+    def observe(
+        self,
+        query: Tensor,
+        index: KVIndex,
+        scale: float,
+        out: Tensor,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> None:
         """Takes an unmasked call's arguments and its output, [batch, heads, queries, head_dim]."""
         length = len(index)
         count = min(_QUERIES, query.shape[2], length - lib.DENSE_BEFORE)
@@ -35,13 +43,19 @@ class Audit:
             return
         query, out = query[:, :, -count:], out[:, :, -count:]
         # Picks do not depend on the other queries of a call, so these are the ones it made.
-        _, exact = attention(query, index, threshold=self.threshold, scale=scale, return_exact=True)
+        _, exact = attend(
+            query, index, self.threshold, scale, None, softcap=softcap, sinks=sinks, audit=True
+        )
+        assert exact is not None
         keys, values = index.keys.double(), index.values.double()
         grouped = query.double().reshape(*keys.shape[:2], -1, query.shape[3])
-        scores = (grouped @ keys.mT).view(exact.shape)
-        scores *= query.shape[3] ** -0.5 if scale is None else scale
+        scores = (grouped @ keys.mT).view(exact.shape) * scale
+        if softcap is not None:
+            scores = (scores / softcap).tanh() * softcap
         visible = causal_mask(range(length - count, length), None, query.device)
-        weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
+        weights = scores.masked_fill_(~visible, -math.inf).softmax(-1)
+        if sinks is not None:
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
         expected = (weights.view(*keys.shape[:2], -1, length) @ values).view(out.shape)
         heavy = (weights >= self.threshold) & visible
         size = expected.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)

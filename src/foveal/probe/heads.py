@@ -9,7 +9,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from foveal.ops.attend import attention
+from foveal.ops.attend import attend
 from foveal.ops.index import KVIndex
 from foveal.probe.layer_trace import LayerTrace, Rows
 from foveal.probe.trace import Trace, check_trace
@@ -64,7 +64,7 @@ def _measure(layer: LayerTrace, threshold: float, served: bool) -> dict[str, Ten
         tile = rows[part]
         back = tile.positions[:, None] - torch.arange(weights.shape[2], device=keys.device)
         visible = (back >= 0) & (back <= (tile.positions - tile.first)[:, None])
-        exact = visible if index is None else _picks(index, tile, threshold, layer.scale)
+        exact = visible if index is None else _picks(index, tile, threshold, layer)
         heavy = weights >= threshold if threshold else visible
         for name, chosen in (("heavy", heavy), ("exact", exact)):
             sums[name] += torch.stack([x.count_nonzero() for x in chosen.expand_as(weights)])
@@ -86,13 +86,23 @@ def _measure(layer: LayerTrace, threshold: float, served: bool) -> dict[str, Ten
     }
 
 
-def _picks(index: KVIndex, rows: Rows, threshold: float, scale: float) -> Tensor:
+def _picks(index: KVIndex, rows: Rows, threshold: float, layer: LayerTrace) -> Tensor:
     """Which keys the kernel attends exactly: bool [heads, rows, keys]. It truncates `index`."""
     lengths = (rows.positions + 1).tolist()
     exact = rows.query.new_zeros(rows.query.shape[1], len(rows), lengths[-1], dtype=torch.bool)
     for row in reversed(range(len(rows))):
         index.truncate(lengths[row])
         query = rows.query[row][None, :, None]
-        _, picked = attention(query, index, threshold=threshold, scale=scale, return_exact=True)
+        _, picked = attend(
+            query,
+            index,
+            threshold,
+            layer.scale,
+            None,
+            softcap=layer.softcap,
+            sinks=layer.sinks,
+            audit=True,
+        )
+        assert picked is not None
         exact[:, row, : lengths[row]] = picked[0, :, 0]
     return exact

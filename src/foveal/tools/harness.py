@@ -27,7 +27,7 @@ class Harness:
 
     def __init__(self, opened: OpenedModel, model: Model, settings: GenerationSettings) -> None:
         self.model, self._settings = model, settings
-        self._tokenizer, self._num_layers = opened.tokenizer, opened.num_layers
+        self._tokenizer = opened.tokenizer
         # Without stop tokens, so that a timed answer has all its tokens.
         self.engine = Engine(model, opened.tokenizer, GenerationSettings(), opened.context_length)
 

@@ -40,7 +40,7 @@ def test_warm_equals_cold_through_edits_restarts_and_losses(kind, client):
         if rng.random() < 0.2 and (stored := sorted(Folder().segments(), key=lambda s: s.name)):
             Folder().remove(rng.choice(stored))
         seen.clear()
-        cached = check(current, dense, texts[-1], [300])
+        cached = check(current, dense, texts[-1], 300)
         assert len(seen) == len(texts[-1]) - cached
         reused += cached
     assert reused > 2000
@@ -106,8 +106,8 @@ def test_layers_that_forget_return_to_their_branch_points():
     model, document = enabled(dense), text(600)
     current = sequence(model, stored=False)
     first, second = document + text(9), document + text(9)
-    assert [check(current, dense, ids, [600]) for ids in (first, first, second)] == [0, 608, 600]
-    assert [check(sequence(model), dense, ids, [600]) for ids in (first, second)] == [0, 600]
+    assert [check(current, dense, ids, 600) for ids in (first, first, second)] == [0, 608, 600]
+    assert [check(sequence(model), dense, ids, 600) for ids in (first, second)] == [0, 600]
 
 
 @pytest.mark.parametrize("length", [599, 600, 601, 602])

@@ -77,7 +77,7 @@ def roundings():
 
 
 @pytest.mark.filterwarnings("ignore:.*runs through transformers")
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "olmo"])
 def test_every_way_to_open_a_model_shares_one_rounding(save_tiny, family, logits, roundings, loads):
     folder = save_tiny(family)
     first = foveal.load(folder, weights="int4", threshold=0)(IDS).logits

@@ -19,7 +19,7 @@ from foveal.hf.hooks.slots import slots_of
 from foveal.hf.native.describe import is_native_family, lay_out_rows
 from foveal.hf.native.head import use_native_head
 from foveal.hf.native.inputs import NotNativeError, native_inputs
-from foveal.hf.native.options import unapplied_options
+from foveal.hf.native.options import unapplied_options, why_options_refuse
 from foveal.hf.native.plan import Plan, PlanSlot
 from foveal.hf.state import STATE_KEY, EnabledState, decoder_of
 from foveal.hf.subclasses import Mixin, mix_in
@@ -49,6 +49,15 @@ def use_native_blocks(model: PreTrainedModel) -> None:
         warnings.warn(
             f"the model's config sets {names}, which neither Foveal nor transformers applies",
             stacklevel=1,
+        )
+
+
+def warn_of_unknown_options(model: PreTrainedModel) -> None:
+    """Says so if an option alone keeps a model of a native family from the native path."""
+    decoder = decoder_of(model)
+    if isinstance(decoder, NativeDecoder) and (reason := why_options_refuse(decoder)):
+        warnings.warn(
+            f"the model runs through transformers, which is slower: {reason}", stacklevel=3
         )
 
 

@@ -13,7 +13,7 @@ from transformers import MODEL_MAPPING
 
 from foveal.hf.native.config import resolve_config, resolve_rope, rope_kinds
 from foveal.hf.native.head import NativeHead
-from foveal.hf.native.options import options_for_transformers
+from foveal.hf.native.options import why_options_refuse
 from foveal.hf.packed.modules import OffloadedExperts, PackedEmbedding, PackedExperts, PackedLinear
 from foveal.host.weights import Weight
 from foveal.models.blueprint import MLP_PARTS
@@ -54,10 +54,8 @@ class Description:
         self.config = resolve_config(decoder.config)
         if not is_native_family(decoder):
             raise UnsupportedError(f"{type(decoder).__name__} is not its family's decoder")
-        if unknown := options_for_transformers(decoder):
-            raise UnsupportedError(
-                f"its config sets {', '.join(unknown)}, which Foveal does not know"
-            )
+        if reason := why_options_refuse(decoder):
+            raise UnsupportedError(reason)
         self.weights: dict[str, Weight] = {}
         self.suppliers: dict[str, Supplier] = {}
         self._views: dict[tuple[str, tuple[int, ...], int], Weight] = {}

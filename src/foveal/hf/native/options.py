@@ -18,7 +18,13 @@ from foveal.models.families import family_of
 _RESOLVED = (
     *COMMON_FIELDS,
     *("model_type", "head_dim", "num_key_value_heads", "layer_types", "sliding_window"),
-    *("per_layer_config", "is_causal", "tie_word_embeddings", "rope_parameters"),
+    *(
+        "per_layer_config",
+        "is_causal",
+        "is_encoder_decoder",
+        "tie_word_embeddings",
+        "rope_parameters",
+    ),
     *("partial_rotary_factor", "original_max_position_embeddings"),
 )
 # These concern training, generation, or the tools that wrote the file.
@@ -50,9 +56,10 @@ _REPEATED = {
 }
 
 
-def options_for_transformers(decoder: Any) -> list[str]:
-    """Those that transformers may act on, and the blocks would not."""
-    return [name for name, is_read in _unknown_options(decoder) if is_read]
+def why_options_refuse(decoder: Any) -> str | None:
+    """Names the options that transformers may act on and the blocks would not, if there are any."""
+    names = ", ".join(name for name, is_read in _unknown_options(decoder) if is_read)
+    return f"its config sets {names}, which Foveal does not know" if names else None
 
 
 def unapplied_options(decoder: Any) -> list[str]:

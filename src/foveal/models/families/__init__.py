@@ -1,7 +1,7 @@
 """The families that run in C++. Each file maps a config to a blueprint of blocks."""
 
 from foveal.models.blueprint import Blueprint
-from foveal.models.config import Config, UnsupportedError
+from foveal.models.config import Config, UnsupportedError, size_in
 from foveal.models.families import (
     gemma,
     gemma4,
@@ -53,4 +53,8 @@ def family_of(model_type: object) -> Family:
 
 
 def blueprint_of(config: Config) -> Blueprint:
-    return family_of(config.get("model_type")).blueprint(config)
+    family, layers = family_of(config.get("model_type")), size_in(config, "num_hidden_layers")
+    for field in ("layer_types", "head_dims", "kv_heads"):
+        if not isinstance(config.get(field), list) or len(config[field]) != layers:
+            raise UnsupportedError(f"the config's {field} are not one for each of {layers} layers")
+    return family.blueprint(config)

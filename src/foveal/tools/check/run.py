@@ -117,6 +117,8 @@ def check(
         return torch.from_numpy(np.concatenate(kept))
 
     module = checkpoint.plain_model()
+    if module.config.model_type == "gemma2":  # transformers' default attention leaves its cap out.
+        module.set_attn_implementation("eager")
     complete_stop_tokens(module, checkpoint.tokenizer())
     harness = harness_of(module)
     expected = logits("the unmodified model", harness)
@@ -162,7 +164,7 @@ def check(
 
 def _audit(audit: Audit, call: Call) -> None:
     if isinstance(call.memory, KVIndex):
-        audit.observe(call.query, call.memory, call.scale, call.output)
+        audit.observe(call.query, call.memory, call.scale, call.output, call.softcap, call.sinks)
 
 
 def _why_unused(tokens: int, threshold: float, reasons: list[str | None]) -> str | None:
