@@ -101,6 +101,12 @@ def test_converted(run, small_folder, tmp_path):
     )
 
 
+def test_family_fidelity(run, save_tiny):
+    out = run(f"family_fidelity --model {save_tiny('gpt_oss')} --chunks 1")
+    assert 0 < row(out, "mean KL from the index")[0] < 0.05
+    assert 0 < row(out, "largest difference")[0] < 1e-3
+
+
 def test_llama_cpp_race(run, small_folder):
     """Without llama.cpp, which takes minutes to build."""
     flags = "--engines foveal generate transformers --lengths 512 --threads 1 --plot a.svg"

@@ -26,9 +26,8 @@ def test_every_option_that_transformers_declares_is_accounted_for(family):
     assert not unknown
 
 
-@pytest.mark.filterwarnings("ignore:Foveal can serve no layer")
 def test_an_option_that_transformers_acts_on_sends_the_model_through_it(reload):
-    dense, ids = varied(attention_chunk_size=8), tokens(30)
+    dense, ids = varied("qwen2", attention_chunk_size=8), tokens(30)
     with pytest.warns(UserWarning, match="attention_chunk_size"):
         model = reload(dense)
     assert "attention_chunk_size" in foveal.status(model).unfused_reason
