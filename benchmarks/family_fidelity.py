@@ -46,9 +46,8 @@ def main() -> None:
     indexed = sampled_logits(foveal.enable(model), ids)
     print(f"{args.model}, {ids.shape[1]} tokens")
     print(f"keys attended exactly: {foveal.status(model).exact_fraction:.1%}")
-    print(
-        f"mean KL from the index: {drift(indexed.flatten(0, 1), expected.flatten(0, 1)).mean_kl:.2g}"
-    )
+    overall = drift(indexed.flatten(0, 1), expected.flatten(0, 1))
+    print(f"mean KL from the index: {overall.mean_kl:.2g}")
     print(f"mean KL at the text's end: {drift(indexed[-1], expected[-1]).mean_kl:.2g}")
 
     use_native_blocks(foveal.disable(model))

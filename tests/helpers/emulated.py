@@ -128,7 +128,7 @@ class Driver:
         new = *view_arguments(index, keys), *view_arguments(index, values)
         return self._call("append", *stored, length, *new, results=1) == (1,)
 
-    def attention(self, index, length, mask, query, scale, threshold, out, exact):
+    def attention(self, index, length, mask, query, scale, threshold, out, exact, softcap, sinks):
         return self._call(
             "attention",
             *keys_arguments(index, length, mask),
@@ -137,6 +137,8 @@ class Driver:
             float(scale),
             float(threshold),
             audit(index, length, query, exact),
+            float(softcap),
+            Memory(sinks, 4 * query[1]),
             results=3,
         )
 

@@ -94,7 +94,8 @@ void run(Request& r) {
     const Tensor query = r.tensor(), out = r.tensor();
     const double scale = r.real(), threshold = r.real();
     bool* exact = r.array<bool>();
-    *r.array<Counts>() = attention({{keys, query, float(scale), float(threshold), out, exact}});
+    const ScoreRules rules{0, float(r.real()), r.array<float>()};
+    *r.array<Counts>() = attention({{keys, query, float(scale), float(threshold), out, exact, rules}});
   } else if (operation == "search") {
     const Keys keys = r.keys();
     const Tensor query = r.tensor();

@@ -83,8 +83,11 @@ class Survey(NamedTuple):
     sources: dict[int, int]  # For each layer that is served by an earlier one's index, that layer.
 
 
-def survey(decoder: PreTrainedModel) -> Survey:
-    """It switches attention while it runs. If other threads may call the model, pass a replica."""
+def survey(decoder: PreTrainedModel, takes_score_rules: bool = True) -> Survey:
+    """It switches attention while it runs. If other threads may call the model, pass a replica.
+
+    takes_score_rules: if False, a soft cap or a sink is a reason on any device
+    """
     count = getattr(decoder.config.get_text_config(decoder=True), "num_hidden_layers", 1)
     if slots := slots_of(decoder):
         return Survey([f"converted to {type(slot.layer).__name__}" for slot in slots], {})
@@ -107,7 +110,9 @@ def survey(decoder: PreTrainedModel) -> Survey:
         except Exception as error:  # After any failure, the model's own attention still works.
             reason = f"the model failed under a custom attention function: {error!r}"
             return Survey([reason] * count, {})
-    reasons = [_reason(number, layer, calls) for number, layer in enumerate(cache.layers)]
+    has_rules = takes_score_rules and has_score_rules(decoder.device)
+    options = _SUPPORTED_OPTIONS | (SCORE_RULES if has_rules else set())
+    reasons = [_reason(n, layer, calls, options) for n, layer in enumerate(cache.layers)]
     return Survey(reasons, _share(reasons, cache.layers, calls))
 
 
@@ -144,7 +149,7 @@ def why_unseen(reasons: list[str | None]) -> str | None:
     return next(repeated, None)
 
 
-def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
+def _reason(number: int, layer: Any, calls: list[_Call], supported: set[str]) -> str | None:
     """Why the index cannot serve layer `number`, whose cache layer is `layer`, or None."""
     if isinstance(layer, LinearAttentionCacheLayerMixin):
         return _LINEAR
@@ -156,7 +161,6 @@ def _reason(number: int, layer: Any, calls: list[_Call]) -> str | None:
         return "attention is not causal"
     if not binds(call.kwargs.get("sliding_window"), getattr(call.module, "config", None)):
         call.kwargs.pop("sliding_window", None)
-    supported = _SUPPORTED_OPTIONS | (SCORE_RULES if has_score_rules(call.key.device) else set())
     rules = [
         _RULES.get(name, f"the attention option {name}")
         for name, option in call.kwargs.items()

@@ -44,6 +44,7 @@ class ModelTraits:
     is_chunk_invariant: bool
     # Under LongRoPE, a span that reaches this length takes other frequencies.
     long_rope_from: int | None = None
+    forgets: bool = False  # As its caches do.
     takes_drafts: bool = True  # Whether its spans can be tentative.
 
 

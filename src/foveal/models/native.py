@@ -61,6 +61,7 @@ class NativeModel:
             is_mixture=self._blueprint.is_mixture,
             is_chunk_invariant=True,
             long_rope_from=self._rope.long_from,
+            forgets=self.new_cache().forgets,
         )
 
     @cached_property

@@ -190,7 +190,7 @@ class Session:
             engine.settings.sampling(prompt, limit, float(temperature), seed),
             max_new_tokens,
             # Finding it tokenises the documents twice more, and only such a cache needs it.
-            branch_point=len(self._opening) if engine.model.new_cache().forgets else None,
+            branch_point=len(self._opening) if engine.model.traits.forgets else None,
             proposer=self._new_proposer,
         )
         stream = self._answer(history, question, request)

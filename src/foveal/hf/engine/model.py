@@ -46,6 +46,7 @@ class TransformersModel:
             warnings.warn(_TOKEN_BY_TOKEN, stacklevel=1)
         self.stats = state.stats if state else AttentionStats()
         limits = [x.limit for x in scalings_of(self._decoder) if isinstance(x, LongRope)]
+        forgets = self.new_cache().forgets
         self.traits = ModelTraits(
             name=str(module.name_or_path),
             weight_format=weight_format(self._decoder),
@@ -53,7 +54,8 @@ class TransformersModel:
             is_mixture=bool(getattr(self._decoder.config, "num_experts_per_tok", None)),
             is_chunk_invariant=False,  # PyTorch's own kernels round differently for each shape.
             long_rope_from=min(limits) + 1 if limits else None,
-            takes_drafts=not self.new_cache().forgets,
+            forgets=forgets,
+            takes_drafts=not forgets,
         )
         self._footprints: dict[int, Footprint] = {}
 

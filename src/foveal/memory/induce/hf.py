@@ -71,6 +71,11 @@ def ready_replica(model: Model) -> Model:
     return model
 
 
+def _why_not_plain(decoder: Any) -> str | None:
+    reasons, sources = survey(decoder, takes_score_rules=False)
+    return next(filter(None, reasons), "some layers share their keys" if sources else None)
+
+
 def check_architecture(model: Any) -> Prefilled:
     """Raises if a memory cannot serve the model. Returns a sample prefill, for its shapes."""
     model = ready_replica(model)
@@ -78,7 +83,7 @@ def check_architecture(model: Any) -> Prefilled:
     refusal = f"a memory cannot serve {type(model).__name__}"
     if model.get_output_embeddings() is None:
         raise FovealError(f"{refusal}: it has no output head; load it with AutoModelForCausalLM")
-    if reason := _why_not_rotary(decoder) or next(filter(None, survey(decoder).reasons), None):
+    if reason := _why_not_rotary(decoder) or _why_not_plain(decoder):
         raise FovealError(f"{refusal}: {reason}")
     ids = torch.arange(2, 18, device=decoder.device)[None] % decoder.config.vocab_size
     mask = torch.ones_like(ids)
