@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.hf.packed.modules import OffloadedExperts, weight_format
+from foveal.hf.packed.modules import FloatWeight, OffloadedExperts, PackedModule, weight_format
 from foveal.hf.state import decoder_of
 from foveal.host.digest import digest
+from foveal.host.tensorfile import start_checksum
 from foveal.ops.experts.file import FiledExperts
 from foveal.ops.tensorfile import checksum, dtype_name
 
@@ -32,15 +33,15 @@ def storage_type(decoder: Any, cache_dtype: torch.dtype | None) -> torch.dtype:
 def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None) -> Identity:
     """Reads every weight, which takes about as long as decoding a few tokens."""
     decoder = decoder_of(model)
-    inner, everything = dict(weights_of(decoder)), dict(weights_of(model))
-    unique = {id(tensor): tensor for tensor in (*inner.values(), *everything.values())}
-    sums = {key: checksum(x) if isinstance(x, Tensor) else x.checksum for key, x in unique.items()}
+    path = next(path for path, module in model.named_modules() if module is decoder)
+    inner = dict(weights_of(decoder))
+    outer = [x for name, x in weights_of(model) if path and not name.startswith(f"{path}.")]
+    unique = {id(tensor): tensor for tensor in (*inner.values(), *outer)}
+    sums = {key: _checksum(x) for key, x in unique.items()}
     tensors = {name: sums[id(tensor)] for name, tensor in inner.items()}
     adapters = _adapters(decoder)
     prefixes = tuple(f"{path}.{name}." for path, names, _ in adapters for name in names)
     adapted = {name: tensors.pop(name) for name in list(tensors) if name.startswith(prefixes)}
-    path = next(path for path, module in model.named_modules() if module is decoder)
-    outer = sorted(sums[id(x)] for name, x in everything.items() if not name.startswith(f"{path}."))
     config, defaults = _settings(decoder.config), _defaults(decoder.config)
     return {
         "model_type": decoder.config.model_type,
@@ -49,7 +50,7 @@ def identify(model: nn.Module, threshold: float, cache_dtype: torch.dtype | None
         "cache_dtype": dtype_name(storage_type(decoder, cache_dtype)),
         "adapters": digest([adapters, adapted]) if adapters else None,
         "tensors": tensors,
-        "head": None if model is decoder else digest(outer),
+        "head": None if model is decoder else digest(sorted(sums[id(x)] for x in outer)),
         "rotary": dict(_rotary(decoder)),
         "config": config,
         "extras": [key for key in config if key not in defaults and config[key] is not None],
@@ -130,9 +131,13 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, value
 
 
-def weights_of(root: nn.Module) -> Iterator[tuple[str, Tensor | FiledExperts]]:
+def weights_of(root: nn.Module) -> Iterator[tuple[str, Tensor | FiledExperts | FloatWeight]]:
     """The weights, without the buffers that are derived from the configuration."""
     for path, module in root.named_modules():
+        if isinstance(module, PackedModule) and module.is_unrounded:
+            # Saved caches know these as float32, however few bits they take in memory.
+            yield from ((f"{path}.{name}", x) for name, x in module.float_weights().items())
+            continue
         if isinstance(module, OffloadedExperts):  # Named as in memory, so that caches serve both.
             yield f"{path}.packed", module.filed
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -140,9 +145,18 @@ def weights_of(root: nn.Module) -> Iterator[tuple[str, Tensor | FiledExperts]]:
                 yield f"{path}.{name}".lstrip("."), tensor
 
 
+def _checksum(weight: Tensor | FiledExperts | FloatWeight) -> str:
+    if not isinstance(weight, FloatWeight):
+        return checksum(weight) if isinstance(weight, Tensor) else weight.checksum
+    running = start_checksum("float32", weight.shape)
+    for piece in weight.pieces():
+        running.update(piece.contiguous().numpy().data)
+    return running.hexdigest()
+
+
 def is_derived(module: nn.Module, name: str) -> bool:
     """Whether a module's tensor is a buffer that follows from the configuration."""
-    return name != "packed" and name in module._non_persistent_buffers_set
+    return not name.startswith("packed") and name in module._non_persistent_buffers_set
 
 
 def adapter_state(layer: nn.Module) -> str:

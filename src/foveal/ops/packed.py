@@ -4,16 +4,17 @@ int8 and the block formats round their inputs to int8 as they come, with a scale
 channels, so an outlier channel costs precision in its own group only.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal.errors import FovealError
 from foveal.host.weights import FORMATS, packed_bytes
-from foveal.models.activation import SILU
+from foveal.models.activation import SILU, Activation
 from foveal.ops.arrays import allocate
 from foveal.ops.native import address, lib
 from foveal.ops.storage import DTYPES
@@ -25,15 +26,16 @@ class PackedMatrix:
     outputs: int
     inputs: int
     format: str
+    bias: Tensor | None = None  # float32 [outputs]
 
-    def describe(self, bias: Tensor | None = None) -> lib.Matrix:
+    def describe(self) -> lib.Matrix:
         """The kernels' view of the matrix. It holds addresses, so the tensors must outlive it."""
         if not self.data.is_cpu:
             raise FovealError(
                 f"{self.format} weights run on the CPU only, not on {self.data.device}"
             )
         shape = self.outputs, self.inputs
-        return lib.Matrix(self.data.data_ptr(), address(bias), *shape, FORMATS[self.format])
+        return lib.Matrix(self.data.data_ptr(), address(self.bias), *shape, FORMATS[self.format])
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class ExpertLayout:
     hidden_size: int
     intermediate_size: int
     formats: tuple[str, ...] = ("int8",) * 3  # Of those three matrices, in every expert.
+    activation: Activation = SILU
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -58,16 +61,36 @@ class ExpertLayout:
     def expert_bytes(self) -> int:
         return sum(self.matrix_bytes)
 
-    def split(self, packed: Tensor) -> tuple[PackedMatrix, ...]:
-        """packed: uint8 [expert_bytes]"""
-        parts = zip(packed.split(self.matrix_bytes), self.shapes, self.formats, strict=True)
-        return tuple(PackedMatrix(data, *shape, format) for data, shape, format in parts)
+    def split(self, packed: Tensor, biases: Tensor | None = None) -> tuple[PackedMatrix, ...]:
+        """One expert's matrices.
 
-    def describe(self) -> list[lib.Expert]:
-        """The kernels' view of the experts, with null addresses: a supplier gives the real ones."""
-        parts = zip(self.shapes, self.formats, strict=True)
-        gate, up, down = (lib.Matrix(0, 0, *shape, FORMATS[format]) for shape, format in parts)
-        return [lib.Expert(gate, up, down, SILU.describe())] * self.count
+        packed: uint8 [expert_bytes]
+        biases: float32, those of the three matrices side by side
+        """
+        data, own = packed.split(self.matrix_bytes), self.split_biases(biases)
+        parts = zip(data, self.shapes, self.formats, own, strict=True)
+        return tuple(PackedMatrix(x, *shape, format, bias) for x, shape, format, bias in parts)
+
+    def split_biases(self, biases: Tensor | None) -> Sequence[Any]:
+        """[..., the outputs of all three matrices] to those of each, or None to three of None."""
+        sizes = [outputs for outputs, _ in self.shapes]
+        return [None] * 3 if biases is None else biases.split(sizes, -1)
+
+    def describe(self, biases: Tensor | None = None) -> list[lib.Expert]:
+        """The kernels' view of the experts, with null matrices: a supplier gives their addresses.
+
+        biases: float32 [experts, the outputs of all three matrices]. It must outlive the view.
+        """
+
+        def expert(own: Tensor | None) -> lib.Expert:
+            parts = zip(self.split_biases(own), self.shapes, self.formats, strict=True)
+            gate, up, down = (
+                lib.Matrix(0, address(bias), *shape, FORMATS[format])
+                for bias, shape, format in parts
+            )
+            return lib.Expert(gate, up, down, self.activation.describe())
+
+        return [expert(None)] * self.count if biases is None else list(map(expert, biases))
 
 
 def quantize(weight: Tensor, out: Tensor | None = None) -> PackedMatrix:
@@ -90,19 +113,34 @@ def dequantize(matrix: PackedMatrix, rows: Tensor | None = None) -> Tensor:
 
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
     """[..., inputs] to [..., outputs]. A call that needs gradients leaves `x` unrounded."""
+    bias = matrix.bias if bias is None else bias
     if needs_gradients(x, bias):
         return torch.nn.functional.linear(x, dequantize(matrix).to(x.dtype), bias)
     rows = _floats(x, matrix.inputs)
-    bias = None if bias is None else _floats(bias, matrix.outputs)
+    if bias is not None:
+        matrix = replace(matrix, bias=_floats(bias, matrix.outputs))
     out = rows.new_empty(*x.shape[:-1], matrix.outputs)
-    lib.linear(matrix.describe(bias), address(rows), rows.numel() // matrix.inputs, address(out))
+    lib.linear(matrix.describe(), address(rows), rows.numel() // matrix.inputs, address(out))
     return out.to(x.dtype)
 
 
+def apply_gate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """What `Activation` describes, in PyTorch."""
+    if activation == SILU:
+        return torch.nn.functional.silu(gate) * up
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    logit = gate * (activation.slope + activation.cubic * gate.square())
+    return gate * logit.sigmoid() * (up + activation.shift)
+
+
 def mix_experts(
-    x: Tensor, experts: list[tuple[PackedMatrix, ...]], chosen: Tensor, weights: Tensor
+    x: Tensor,
+    experts: list[tuple[PackedMatrix, ...]],
+    chosen: Tensor,
+    weights: Tensor,
+    activation: Activation = SILU,
 ) -> Tensor:
-    """The weighted sum of down(silu(gate(x)) * up(x)) over each token's experts.
+    """The weighted sum of down(activation(gate(x), up(x))) over each token's experts.
 
     x: [tokens, hidden_size]
     experts: the gate, up and down matrices of each, with the shapes and formats of the first
@@ -114,13 +152,13 @@ def mix_experts(
         for number in chosen.unique().tolist():
             gate, up, down = experts[number]
             token, slot = (chosen == number).nonzero(as_tuple=True)
-            hidden = torch.nn.functional.silu(linear(x[token], gate)) * linear(x[token], up)
+            hidden = apply_gate(activation, linear(x[token], gate), linear(x[token], up))
             out.index_add_(0, token, (linear(hidden, down) * weights[token, slot, None]).float())
     else:
         top_k = chosen.shape[1]
         rows, weights = _floats(x, experts[0][0].inputs), _floats(weights, top_k)
         table = [
-            lib.Expert(a.describe(), b.describe(), c.describe(), SILU.describe())
+            lib.Expert(a.describe(), b.describe(), c.describe(), activation.describe())
             for a, b, c in experts
         ]
         lib.add_experts(
@@ -132,6 +170,7 @@ def mix_experts(
 def mix_supplied_experts(
     x: Tensor,
     layout: ExpertLayout,
+    biases: Tensor | None,
     supply: Callable[[lib.Mixture], None],
     chosen: Tensor,
     weights: Tensor,
@@ -141,7 +180,7 @@ def mix_supplied_experts(
     top_k, out = chosen.shape[1], torch.zeros(x.shape, dtype=torch.float32)
     rows, weights = _floats(x, layout.hidden_size), _floats(weights, top_k)
     routes = address(chosen), address(weights), top_k
-    table = layout.describe()
+    table = layout.describe(biases)
     lib.add_supplied_experts(table, supply, address(rows), len(rows), *routes, address(out))
     return out.to(x.dtype)
 

@@ -14,8 +14,16 @@ from transformers import MODEL_MAPPING
 from foveal.hf.native.config import resolve_config, resolve_rope, rope_kinds
 from foveal.hf.native.head import NativeHead
 from foveal.hf.native.options import options_for_transformers
-from foveal.hf.packed.modules import OffloadedExperts, PackedEmbedding, PackedExperts, PackedLinear
+from foveal.hf.packed.kinds import activation_of, is_scaled_table
+from foveal.hf.packed.modules import (
+    OffloadedExperts,
+    PackedEmbedding,
+    PackedExperts,
+    PackedLinear,
+    PackedScaledEmbedding,
+)
 from foveal.host.weights import Weight
+from foveal.models.activation import Activation
 from foveal.models.blueprint import MLP_PARTS
 from foveal.models.building.feed_forward import INTERLEAVED
 from foveal.models.building.scope import Supplier
@@ -88,7 +96,8 @@ class Description:
                 scale = getattr(blank, "scalar_embed_scale", 1.0)
                 if float(getattr(table, "embed_scale", 1.0)) != torch.tensor(scale).item():
                     raise UnsupportedError(f"model.{name} does not scale its rows by {scale:g}")
-                self._add_matrix(f"model.{name}", table, type(blank), PackedEmbedding)
+                packed = PackedScaledEmbedding if is_scaled_table(blank) else PackedEmbedding
+                self._add_matrix(f"model.{name}", table, type(blank), packed)
         self._add_matrix("lm_head", head, nn.Linear, PackedLinear)
 
     def _add_tree(self, path: str, module: Any, blank: nn.Module) -> None:
@@ -96,11 +105,13 @@ class Description:
         if type(blank) is nn.Linear:
             self._add_matrix(path, module, nn.Linear, PackedLinear)
         elif path.endswith(".experts") and type(module) in (PackedExperts, OffloadedExperts):
-            self._add_packed_experts(path, module)
+            self._add_packed_experts(path, module, blank)
         else:
             _check_class(path, module, blank)
             _check_settings(path, module, blank, settings_of(blank))
             if path.endswith(".experts"):
+                if "act_fn" not in blank._modules:  # A child is checked below, like any other.
+                    _check_activation(path, activation_of(module), blank)
                 self._add_float_experts(path, module)
             else:
                 self._add_tensors(path, module, [*blank._parameters, *blank._buffers])
@@ -115,15 +126,21 @@ class Description:
             raise UnsupportedError(f"{path} is a {kind.__module__}.{kind.__name__}")
         self._add_tensors(path, module, ["weight", "bias"])
 
-    def _add_packed_experts(self, path: str, module: PackedExperts | OffloadedExperts) -> None:
+    def _add_packed_experts(
+        self, path: str, module: PackedExperts | OffloadedExperts, blank: nn.Module
+    ) -> None:
+        _check_activation(path, module.layout.activation, blank)
         if module.layout.hidden_size != self.config["hidden_size"]:
             raise UnsupportedError(f"{path} has other sizes than the config says")
         if isinstance(module, OffloadedExperts):
-            self.suppliers[path] = Supplier(module.layout.describe(), module.supplier())
+            experts = module.layout.describe(module.biases)
+            self.suppliers[path] = Supplier(experts, module.supplier())
             return
         for number, matrices in enumerate(module.experts):
             for part, matrix in zip(MLP_PARTS, matrices, strict=True):
                 self._add_weight(f"{path}.{number}.{part}.weight", matrix)
+                if matrix.bias is not None:
+                    self._add_weight(f"{path}.{number}.{part}.bias", matrix.bias)
 
     def _add_float_experts(self, path: str, module: Any) -> None:
         gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
@@ -179,6 +196,11 @@ def _check_class(path: str, module: Any, blank: nn.Module) -> None:
         raise UnsupportedError(
             f"{type(module).__name__} stands in place of {type(blank).__name__} in {path}"
         )
+
+
+def _check_activation(path: str, activation: Activation | None, blank: nn.Module) -> None:
+    if activation != activation_of(blank):
+        raise UnsupportedError(f"{path} has another activation than the config says")
 
 
 def _check_settings(path: str, module: nn.Module, blank: nn.Module, names: list[str]) -> None:

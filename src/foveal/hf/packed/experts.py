@@ -11,8 +11,9 @@ from torch import nn
 
 from foveal.errors import FovealError
 from foveal.hf.native.bridge import why_not_fused
-from foveal.hf.packed.modules import OffloadedExperts, PackedExperts
-from foveal.hf.packed.quantize import is_gated_experts, quantize_experts
+from foveal.hf.packed.kinds import expert_biases, is_gated_experts
+from foveal.hf.packed.modules import GatedExperts, OffloadedExperts, PackedExperts
+from foveal.hf.packed.quantize import int8_layout, pack_experts
 from foveal.hf.state import decoder_of
 from foveal.host.memory import MappedFiles
 from foveal.ops.arrays import allocate
@@ -21,8 +22,6 @@ from foveal.ops.experts.slots import Policy
 from foveal.ops.experts.store import ExpertStore
 from foveal.ops.packed import ExpertLayout
 from foveal.settings import cache_root, parse_size
-
-_PACKED = (PackedExperts, OffloadedExperts)
 
 
 @dataclass(frozen=True)
@@ -35,32 +34,33 @@ def move_experts(model: nn.Module, offload: Offload, rounding: bool = False) -> 
     """Writes the model's packed experts to a file, and replaces them with modules that read it.
 
     Experts that already have a file keep it. With `rounding`, float experts are moved too, and
-    become int8. If anything fails, the model is left as it was.
+    become those of an int8 model. If anything fails, the model is left as it was.
     """
     decoder = decoder_of(model)
     found: dict[str, Any] = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, _PACKED) or (rounding and is_gated_experts(module))
+        if isinstance(module, GatedExperts) or (rounding and is_gated_experts(module))
     }
     if not found:
         raise FovealError(
             f"this {decoder.config.model_type} model has no packed experts to offload; it must be "
-            f"a mixture of SiLU-gated experts, opened by foveal.load with any weights but 'float32'"
+            f"a mixture of gated experts, opened by foveal.load with any weights but 'float32'"
         )
     layouts = [_layout(module) for module in found.values()]
     capacity = _capacity(offload.budget, layouts)
     policy = offload.policy(len(layouts), max(layout.count for layout in layouts))
     store = ExpertStore(_filed(list(found.values())), capacity, policy)
     for layer, (path, module) in enumerate(found.items()):
-        label = module.label if isinstance(module, _PACKED) else "int8"
-        model.set_submodule(path, OffloadedExperts(store, layer, label).train(module.training))
+        is_packed = isinstance(module, GatedExperts)
+        kept = (module.biases, module.label) if is_packed else (expert_biases(module), "int8")
+        model.set_submodule(path, OffloadedExperts(store, layer, *kept).train(module.training))
     why_not_fused(decoder, None)  # Renews the native layers' plan, which holds the old weights.
     return store
 
 
 def _layout(module: Any) -> ExpertLayout:
-    return module.layout if isinstance(module, _PACKED) else ExpertLayout(*module.down_proj.shape)
+    return module.layout if isinstance(module, GatedExperts) else int8_layout(module)
 
 
 def _capacity(budget: object, layouts: list[ExpertLayout]) -> int:
@@ -96,6 +96,6 @@ def _filed(modules: list[Any]) -> list[FiledExperts]:
         writer, layout = writer or ExpertWriter(cache_root()), _layout(module)
         if not isinstance(module, PackedExperts):
             room = allocate((layout.count * layout.expert_bytes,), torch.uint8)
-            module = quantize_experts(module, room, files)
+            module = pack_experts(module, room, files)
         filed.append(writer.add(module.packed.cpu(), layout))
     return filed

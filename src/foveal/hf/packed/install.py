@@ -11,6 +11,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from foveal.errors import FovealError
+from foveal.hf.packed.kinds import (
+    expert_biases,
+    expert_layout,
+    interleaved,
+    is_gated_experts,
+    is_plain_matrix,
+    is_scaled_table,
+    table_scale,
+)
 from foveal.hf.packed.modules import (
     PackedEmbedding,
     PackedExperts,
@@ -18,13 +27,12 @@ from foveal.hf.packed.modules import (
     forget_ties,
     packed_module,
 )
-from foveal.hf.packed.quantize import is_gated_experts, is_plain_matrix
 from foveal.host.weights import Weight
 from foveal.models.blueprint import MLP_PARTS
 from foveal.ops.arrays import allocate
 from foveal.ops.packed import ExpertLayout, PackedMatrix
 
-_EXPERT = re.compile(rf"(.+\.experts)\.(\d+)\.({'|'.join(MLP_PARTS)})\.weight")
+_EXPERT = re.compile(rf"(.+\.experts)\.(\d+)\.((?:{'|'.join(MLP_PARTS)})\.(?:weight|bias))")
 
 
 def install_weights(model: Any, weights: Mapping[str, Weight], label: str) -> None:
@@ -34,8 +42,9 @@ def install_weights(model: Any, weights: Mapping[str, Weight], label: str) -> No
     Any other module, and any that is given float32, gets a float32 tensor. Only experts are copied.
 
     weights: by transformers' names, with matrices as [outputs, inputs]. Each expert is an MLP of
-        its own, such as "...experts.3.up_proj.weight", and a layer's experts come in one call.
-        Tied weights are one object.
+        its own, such as "...experts.3.up_proj.weight", and a layer's experts come in one call,
+        with all their biases, such as "...experts.3.up_proj.bias", or none. Tied weights are one
+        object.
     label: what `weight_format` says of the model, if any module is packed
     """
     experts: dict[str, dict[tuple[int, str], Weight]] = defaultdict(dict)
@@ -62,6 +71,8 @@ def install_weights(model: Any, weights: Mapping[str, Weight], label: str) -> No
                 parameters[weight] = _parameter(_floats(weight))
             new = parameters[weight]
             setattr(module, key, new if isinstance(old, nn.Parameter) else new.data)
+            if is_scaled_table(module):
+                module.embed_scale = table_scale(module)
     for path, given in experts.items():
         _install_experts(model, path, given, label)
     if matrices:
@@ -78,43 +89,78 @@ def packed_weights(model: nn.Module) -> dict[str, Weight]:
             for number, expert in enumerate(module.experts):
                 for part, matrix in zip(MLP_PARTS, expert, strict=True):
                     matrices[f"{path}.{number}.{part}"] = matrix
-    views = {
-        x.data.data_ptr(): Weight(x.format, (x.outputs, x.inputs), x.data.numpy())
-        for x in matrices.values()
+    views = {x.data.data_ptr(): _view(x) for x in matrices.values()}
+    return {f"{path}.weight": views[x.data.data_ptr()] for path, x in matrices.items()} | {
+        f"{path}.bias": Weight("float32", (x.outputs,), x.bias.numpy())
+        for path, x in matrices.items()
+        if x.bias is not None
     }
-    return {f"{path}.weight": views[x.data.data_ptr()] for path, x in matrices.items()}
+
+
+def _view(matrix: PackedMatrix) -> Weight:
+    shape, data = (matrix.outputs, matrix.inputs), matrix.data.numpy()
+    is_float32 = matrix.format == "float32"
+    return Weight(
+        matrix.format, shape, data.view(np.float32).reshape(shape) if is_float32 else data
+    )
 
 
 def _install_experts(
     model: nn.Module, path: str, given: dict[tuple[int, str], Weight], label: str
 ) -> None:
     module = _find(model, path)
-    count, hidden_size, intermediate_size = module.down_proj.shape
-    if wrong := given.keys() ^ {(number, part) for number in range(count) for part in MLP_PARTS}:
-        number, part = min(wrong)
-        fault = "is missing" if number < count else "is one too many"
-        raise FovealError(f"{path} has {count} experts, and {number}.{part} {fault}")
-    formats = tuple(given[0, part].format for part in MLP_PARTS)
-    layout = ExpertLayout(count, hidden_size, intermediate_size, formats)
-    for (number, part), weight in given.items():
-        name, kind = f"{path}.{number}.{part}", MLP_PARTS.index(part)
-        _check_shape(f"{name}.weight", weight, layout.shapes[kind])
-        if weight.format != formats[kind]:
-            raise FovealError(f"{path}.0.{part} is {formats[kind]}, but {name} is {weight.format}")
+    layout, biases = _checked_layout(path, module, given), expert_biases(module)
 
-    if set(formats) == {"float32"}:
-        gate, up, down = (
-            torch.stack([_floats(given[number, part]) for number in range(count)])
-            for part in MLP_PARTS
-        )
-        module.gate_up_proj = _parameter(torch.cat([gate, up], 1))
-        module.down_proj = _parameter(down)
+    def stack(name: str) -> Tensor:
+        return torch.stack([_floats(given[number, name]) for number in range(layout.count)])
+
+    if (0, "down_proj.bias") in given:
+        biases = torch.cat([stack(f"{part}.bias") for part in MLP_PARTS], 1)
+    if set(layout.formats) == {"float32"}:
+        gate, up, down = (stack(f"{part}.weight") for part in MLP_PARTS)
+        if biases is None:
+            module.gate_up_proj = _parameter(torch.cat([gate, up], 1))
+            module.down_proj = _parameter(down)
+            return
+        gate_bias, up_bias, down_bias = layout.split_biases(biases)
+        module.gate_up_proj = _parameter(interleaved(gate.mT, up.mT))
+        module.gate_up_proj_bias = _parameter(interleaved(gate_bias, up_bias))
+        module.down_proj = _parameter(down.mT)
+        module.down_proj_bias = _parameter(down_bias.contiguous())
         return
-    packed = PackedExperts(allocate((count, layout.expert_bytes), torch.uint8), layout, label)
+    room = allocate((layout.count, layout.expert_bytes), torch.uint8)
+    packed = PackedExperts(room, layout, biases, label)
     for number, matrices in enumerate(packed.experts):
         for part, matrix in zip(MLP_PARTS, matrices, strict=True):
-            matrix.data.numpy()[:] = given[number, part].data.reshape(-1).view(np.uint8)
+            data = given[number, f"{part}.weight"].data
+            matrix.data.numpy()[:] = data.reshape(-1).view(np.uint8)
     model.set_submodule(path, packed.eval())
+
+
+def _checked_layout(path: str, module: Any, given: dict[tuple[int, str], Weight]) -> ExpertLayout:
+    count, kinds = len(module.down_proj), ["weight"]
+    if module.has_bias and (
+        module.down_proj_bias.is_meta or any(name.endswith("bias") for _, name in given)
+    ):
+        kinds.append("bias")
+    names = [f"{part}.{kind}" for part in MLP_PARTS for kind in kinds]
+    if wrong := given.keys() ^ {(number, name) for number in range(count) for name in names}:
+        number, name = min(wrong)
+        fault = "is one too many" if (number, name) in given else "is missing"
+        raise FovealError(
+            f"{path} has {count} experts, and {number}.{name.removesuffix('.weight')} {fault}"
+        )
+    layout = expert_layout(module, [given[0, f"{part}.weight"].format for part in MLP_PARTS])
+    for (number, name), weight in given.items():
+        part, kind = name.split(".")
+        place = MLP_PARTS.index(part)
+        shape, format = layout.shapes[place], layout.formats[place]
+        _check_shape(f"{path}.{number}.{name}", weight, shape if kind == "weight" else shape[:1])
+        if kind == "weight" and weight.format != format:
+            raise FovealError(
+                f"{path}.0.{part} is {format}, but {path}.{number}.{part} is {weight.format}"
+            )
+    return layout
 
 
 def _find(model: nn.Module, name: str) -> Any:

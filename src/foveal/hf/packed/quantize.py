@@ -5,14 +5,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
+from foveal.hf.packed.kinds import (
+    activation_of,
+    expert_biases,
+    expert_layout,
+    expert_stacks,
+    is_gated_experts,
+    is_plain_matrix,
+    is_scaled_table,
+)
 from foveal.hf.packed.modules import PackedExperts, forget_ties, packed_module
 from foveal.host.memory import MappedFiles, allocate_pieces
 from foveal.host.weights import packed_bytes
+from foveal.models.activation import SILU
 from foveal.ops.packed import ExpertLayout, PackedMatrix, quantize
+from foveal.ops.tensorfile import dtype_name
 
+_COPIED_BYTES = 64 << 20  # A table is copied in such parts, each then dropped from its file's map.
 # These read `lm_head.weight` in every call, as Mamba layers read `dt_proj.weight`. That would
 # unpack a packed matrix each time.
 _READ_THEIR_HEAD = ("mamba", "mamba2", "falcon_mamba", "xlstm")
@@ -31,25 +42,24 @@ def quantize_model(model: Any, on_progress: Callable[[int, int], None] | None = 
 
     on_progress: called after each module, with the packed bytes so far and their total
     """
-    waiting = targets(model)
+    waiting = [x for x in targets(model) if x.weight.ndim == 3 or _format(x.module) != "float32"]
     # Experts lie apart from the rest, so that offloading them gives their memory back.
-    pieces = allocate_pieces({id(w): _packed_bytes(m, w) for _, m, w in waiting if w.ndim == 2})
-    pieces |= allocate_pieces({id(w): _packed_bytes(m, w) for _, m, w in waiting if w.ndim == 3})
+    pieces = allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 2})
+    pieces |= allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 3})
     # Each piece becomes a storage of its own, or pickle would write the whole region for each.
     free = {key: torch.from_numpy(piece) for key, piece in pieces.items()}
     files = MappedFiles()
-    done: dict[int, PackedMatrix] = {}
-    packed: dict[int, int] = {}
+    done: dict[tuple[int, str], PackedMatrix] = {}
+    packed: dict[tuple[int, str], int] = {}
     total = sum(room.nbytes for room in free.values())
     while waiting:  # Popped, so that each original is freed as soon as it is replaced.
-        path, module, weight = waiting.pop()
-        key = id(weight)
+        path, module, weight = target = waiting.pop()
+        key = _key(target)
         if weight.ndim == 3:
-            model.set_submodule(path, quantize_experts(module, free[key], files).eval())
+            model.set_submodule(path, pack_experts(module, free[key], files).eval())
         else:
             if key not in done:
-                done[key] = quantize(weight.T if type(module) is Conv1D else weight, free[key])
-                files.release(weight.data_ptr(), weight.nbytes)
+                done[key] = _pack_matrix(module, free[key], files)
             model.set_submodule(path, packed_module(module, done[key], "int8"))
         packed[key] = free[key].nbytes
         if on_progress is not None:
@@ -58,7 +68,7 @@ def quantize_model(model: Any, on_progress: Callable[[int, int], None] | None = 
 
 
 def targets(model: Any) -> list[Target]:
-    """The linear layers, the head, the token embedding and the gated experts.
+    """The linear layers, the head, the tables of tokens and the gated experts.
 
     Routers, and the gates that a conversion adds, keep their floats: they are small, and rounding
     them would flip close choices.
@@ -77,46 +87,68 @@ def targets(model: Any) -> list[Target]:
         if is_gated_experts(module):
             found.append(Target(path, module, module.down_proj))
         elif is_plain_matrix(module):
-            is_table = type(module) is nn.Embedding
-            if (module is embedding and has_vectors) if is_table else not is_router:
+            takes_tokens = module is embedding or is_scaled_table(module)
+            if takes_tokens and has_vectors if isinstance(module, nn.Embedding) else not is_router:
                 found.append(Target(path, module, module.weight))
     return found
 
 
-def is_plain_matrix(module: nn.Module) -> bool:
-    """Whether it only multiplies by its weight or looks rows up, as a packed module would."""
-    is_table = type(module) is nn.Embedding and module.max_norm is None
-    return is_table or type(module) in (nn.Linear, Conv1D)
+def int8_layout(module: nn.Module) -> ExpertLayout:
+    """Of gated experts in an int8 model."""
+    return expert_layout(module, [_format(module)] * 3)
 
 
-def is_gated_experts(module: nn.Module) -> bool:
-    """Whether it is transformers' usual stack of SiLU-gated experts, with nothing added."""
-    activation = getattr(module, "act_fn", None)
-    is_silu = type(activation).__name__ in ("SiLU", "SiLUActivation")
-    return (
-        {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
-        and getattr(type(module), "_apply_gate", None) is _default_apply_gate
-        and getattr(module, "is_concatenated", True)
-        and not getattr(module, "is_transposed", True)
-        and is_silu
-    )
-
-
-def _packed_bytes(module: nn.Module, weight: Tensor) -> int:
-    if weight.ndim == 3:
-        return len(weight) * ExpertLayout(*weight.shape).expert_bytes
-    return packed_bytes("int8", (weight.T if type(module) is Conv1D else weight).shape)
-
-
-def quantize_experts(module: Any, room: Tensor, files: MappedFiles) -> PackedExperts:
-    """room: uint8 [experts * the bytes of each]"""
-    layout = ExpertLayout(*module.down_proj.shape)
-    experts = PackedExperts(room.view(layout.count, -1), layout, "int8")
-    for matrices, gate_up, down in zip(
-        experts.experts, module.gate_up_proj, module.down_proj, strict=True
-    ):
-        for matrix, weight in zip(matrices, (*gate_up.chunk(2), down), strict=True):
-            quantize(weight, matrix.data)
+def pack_experts(module: Any, room: Tensor, files: MappedFiles) -> PackedExperts:
+    """room: uint8 [experts * the bytes of each in `int8_layout`]"""
+    layout = int8_layout(module)
+    experts = PackedExperts(room.view(layout.count, -1), layout, expert_biases(module), "int8")
+    for matrices, *weights in zip(experts.experts, *expert_stacks(module), strict=True):
+        for matrix, weight in zip(matrices, weights, strict=True):
+            if matrix.format == "int8":
+                quantize(weight, matrix.data)
+            else:
+                matrix.data.view(weight.dtype).view(weight.shape).copy_(weight)
     for weight in (module.gate_up_proj, module.down_proj):
         files.release(weight.data_ptr(), weight.nbytes)
     return experts
+
+
+def _format(module: Any) -> str:
+    """What a target becomes in an int8 model.
+
+    Saved caches hold checksums of the weights, so the set that is rounded must never change. It
+    leaves out scaled tables, and all experts but those whose `act_fn` is a SiLU module.
+    """
+    if not is_gated_experts(module):
+        return dtype_name(module.weight.dtype) if is_scaled_table(module) else "int8"
+    if activation_of(module) == SILU and isinstance(module.act_fn, nn.Module):
+        return "int8"
+    return dtype_name(module.down_proj.dtype)
+
+
+def _key(target: Target) -> tuple[int, str]:
+    return id(target.weight), _format(target.module)
+
+
+def _rows(module: Any) -> Tensor:
+    weight: Tensor = module.weight.detach()
+    return weight.T if type(module) is Conv1D else weight
+
+
+def _packed_bytes(target: Target) -> int:
+    if target.weight.ndim == 3:
+        return len(target.weight) * int8_layout(target.module).expert_bytes
+    return packed_bytes(_format(target.module), _rows(target.module).shape)
+
+
+def _pack_matrix(module: Any, room: Tensor, files: MappedFiles) -> PackedMatrix:
+    weight, format = _rows(module), _format(module)
+    if format == "int8":
+        quantize(weight, room)
+    else:
+        source = weight.flatten().view(torch.uint8)
+        for part, out in zip(source.split(_COPIED_BYTES), room.split(_COPIED_BYTES), strict=True):
+            out.copy_(part)
+            files.release(part.data_ptr(), part.nbytes)
+    files.release(weight.data_ptr(), weight.nbytes)
+    return PackedMatrix(room, weight.shape[0], weight.shape[1], format)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from foveal.errors import FovealError
+from foveal.hf.packed.kinds import expert_stacks
 from foveal.hf.packed.quantize import targets
 from foveal.loading.int4.moments import InputMoments
 
@@ -59,7 +60,7 @@ def find_matrices(model: Any) -> dict[str, list[Matrix]]:
 
 
 def _expert_matrices(path: str, experts: Any) -> list[Matrix]:
-    stacks = *experts.gate_up_proj.detach().chunk(2, 1), experts.down_proj.detach()
+    stacks = expert_stacks(experts)
     return [
         Matrix([f"{path}.{number}.{kind}.weight"], f"{path}.{kind}", stack[number])
         for number in range(len(experts.down_proj))

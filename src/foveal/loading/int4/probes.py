@@ -17,10 +17,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from foveal.errors import FovealError
+from foveal.hf.packed.kinds import expert_biases, expert_layout, is_scaled_table, table_scale
 from foveal.loading.int4.matrices import Matrix
 from foveal.loading.int4.moments import InputMoments
 from foveal.loading.widening import widen_the_rest
-from foveal.ops.packed import linear, quantize
+from foveal.ops.packed import apply_gate, linear, quantize
 
 # The pass with gradients holds several copies of its logits, so it takes only these.
 _GRADIENT_ROWS, _GRADIENT_TOKENS = 3, 128
@@ -167,11 +168,11 @@ class _Product(torch.autograd.Function):
 
 
 def _probe_for(module: nn.Module, matrices: list[Matrix], recorder: _Recorder) -> nn.Module:
-    if type(module) is nn.Embedding:
+    if isinstance(module, nn.Embedding):
         return _EmbeddingProbe(module, matrices[0], recorder)
     if len(matrices) == 1:
         return _LinearProbe(module, matrices[0], recorder)
-    return _ExpertsProbe(matrices, recorder)
+    return _ExpertsProbe(module, matrices, recorder)
 
 
 class _MatrixProbe(nn.Module):
@@ -195,17 +196,22 @@ class _LinearProbe(_MatrixProbe):
 
 
 class _EmbeddingProbe(_MatrixProbe):
+    def __init__(self, module: nn.Module, matrix: Matrix, recorder: _Recorder) -> None:
+        super().__init__(module, matrix, recorder)
+        self.scale = table_scale(module) if is_scaled_table(module) else 1.0
+
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.matrix.weight[ids].float() + self.recorder.anchor
         if rows.requires_grad:
             record, matrix = self.recorder.record_lookup, self.matrix
             rows.register_hook(lambda g: record(matrix, ids.flatten(), g.flatten(0, -2)))
-        return rows
+        return rows * self.scale
 
 
 class _ExpertsProbe(nn.Module):
-    def __init__(self, matrices: list[Matrix], recorder: _Recorder) -> None:
+    def __init__(self, module: nn.Module, matrices: list[Matrix], recorder: _Recorder) -> None:
         super().__init__()
+        self.layout, self.biases = expert_layout(module, ["int8"] * 3), expert_biases(module)
         self.gates, self.ups, self.downs = matrices[::3], matrices[1::3], matrices[2::3]
         self.recorder = recorder
 
@@ -213,13 +219,16 @@ class _ExpertsProbe(nn.Module):
         # Every expert gets the moments of all the layer's tokens, however few choose it.
         for matrix in (*self.gates, *self.ups):
             self.recorder.observe(matrix, hidden_states)
-        multiply, out = self.recorder.multiply, torch.zeros_like(hidden_states)
+        out, biases = torch.zeros_like(hidden_states), self.layout.split_biases(self.biases)
+
+        def multiply(part: int, number: int, x: Tensor) -> Tensor:
+            product = self.recorder.multiply((self.gates, self.ups, self.downs)[part][number], x)
+            return product if self.biases is None else product + biases[part][number]
+
         for number in top_k_index.unique().tolist():
             token, slot = (top_k_index == number).nonzero(as_tuple=True)
-            x = hidden_states[token]
-            inner = nn.functional.silu(multiply(self.gates[number], x)) * multiply(
-                self.ups[number], x
-            )
-            weighted = multiply(self.downs[number], inner) * top_k_weights[token, slot, None]
+            gate, up = (multiply(part, number, hidden_states[token]) for part in (0, 1))
+            inner = apply_gate(self.layout.activation, gate, up)
+            weighted = multiply(2, number, inner) * top_k_weights[token, slot, None]
             out.index_add_(0, token, weighted.to(out.dtype))
         return out
