@@ -41,7 +41,9 @@ def remembering(base):
     return Handle
 
 
-HANDLES = {name: remembering(getattr(lib, name)) for name in ("Index", "Matrix", "Expert")}
+HANDLES = {
+    name: remembering(getattr(lib, name)) for name in ("Index", "Matrix", "Activation", "Expert")
+}
 
 
 def index_arguments(index, length, written=False):
@@ -171,7 +173,8 @@ class Driver:
         self._call(
             "add_experts",
             len(experts),
-            *(x for expert in experts for m in expert.fields for x in matrix_arguments(m)),
+            *(x for expert in experts for m in expert.fields[:3] for x in matrix_arguments(m)),
+            *map(float, experts[0].fields[3].fields),
             count,
             Memory(rows, size),
             Memory(chosen, 8 * count * top_k),

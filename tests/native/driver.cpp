@@ -95,7 +95,8 @@ void run(Request& r) {
     const double scale = r.real(), threshold = r.real();
     bool* exact = r.array<bool>();
     const ScoreRules rules{0, float(r.real()), r.array<float>()};
-    *r.array<Counts>() = attention({{keys, query, float(scale), float(threshold), out, exact, rules}});
+    *r.array<Counts>() =
+        attention({{keys, query, float(scale), float(threshold), out, exact, rules}});
   } else if (operation == "search") {
     const Keys keys = r.keys();
     const Tensor query = r.tensor();
@@ -123,6 +124,8 @@ void run(Request& r) {
   } else if (operation == "add_experts") {
     Experts experts(r.integer());
     for (Expert& expert : experts) expert = {r.matrix(), r.matrix(), r.matrix()};
+    const Activation activation{float(r.real()), float(r.real()), float(r.real()), float(r.real())};
+    for (Expert& expert : experts) expert.activation = activation;
     Workspace memory;
     const Inputs inputs({experts[0].gate, experts[0].up}, r.integer(), memory);
     inputs.set_all(r.array<float>());
