@@ -4,9 +4,10 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
+from foveal.loading.gguf.architectures import Architecture
 from foveal.loading.gguf.contents import Contents
 from foveal.loading.gguf.metadata import Metadata
-from foveal.loading.gguf.rope import rope_parameters
+from foveal.loading.gguf.sheet import KV_HEADS, Fields, Sheet
 from foveal.loading.gguf.support import architecture_of
 
 # llama.cpp changes a model's arithmetic for keys under these. Like it, we ignore the notes that
@@ -22,21 +23,19 @@ def model_config(contents: Contents) -> PreTrainedConfig:
     name, architecture = architecture_of(contents)
     for prefix in _UNSUPPORTED_PREFIXES:
         contents.keys(prefix).refuse_unread()
-    keys = contents.keys(f"{name}.")
+    keys = contents.keys(f"{name}.", architecture.defaults)
     for key, value in {**_FIXED, **architecture.fixed}.items():
         keys.expect(key, value)
 
-    fields = _common_fields(keys, contents)
+    fields = _common_fields(keys, contents, architecture)
     fields |= {field: keys.size(key) for field, key in architecture.sizes.items()}
     fields |= {field: keys.positive(key) for field, key in architecture.scales.items()}
-    if fields.get("num_experts_per_tok", 0) > fields.get("num_local_experts", 0):
+    if keys.get("expert_used_count", int, 0) > keys.get("expert_count", int, 0):
         raise keys.refusal("expert_used_count", "is more than the number of experts")
     biases = [tensor for tensor in contents.tensors if tensor.endswith(".bias")]
     for flag, start in architecture.bias_flags.items():
         fields[flag] = any(f".{start}" in bias for bias in biases)
-    fields["rope_parameters"] = rope_parameters(
-        keys, contents, fields["head_dim"], fields["max_position_embeddings"]
-    )
+    fields |= architecture.other_fields(Sheet(keys, contents, fields))
     keys.refuse_unread(*_HARMLESS, *architecture.harmless)
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config: PreTrainedConfig = AutoConfig.for_model(architecture.model_type, **fields, **no_tokens)
@@ -62,35 +61,38 @@ def generation_config(contents: Contents) -> GenerationConfig:
     return GenerationConfig(**fields)
 
 
-def _common_fields(keys: Metadata, contents: Contents) -> dict[str, Any]:
+def _common_fields(keys: Metadata, contents: Contents, architecture: Architecture) -> Fields:
+    # A false count must be refused here, before anything is made for each layer.
+    num_blocks = keys.size("block_count")
+    stored = {name.split(".")[1] for name in contents.tensors if name.startswith("blk.")}
+    if num_blocks != len(stored):
+        raise keys.refusal("block_count", f"is {num_blocks:,}, but {len(stored)} layers are stored")
+    # These last blocks only draft further tokens.
+    if not 0 <= (num_drafting := keys.get("nextn_predict_layers", int, 0)) < num_blocks:
+        raise keys.refusal("nextn_predict_layers", f"cannot be {num_drafting:,}")
+
     hidden_size, num_heads = keys.size("embedding_length"), keys.size("attention.head_count")
-    num_kv_heads = keys.size("attention.head_count_kv", num_heads)
-    if num_heads % num_kv_heads:
-        raise keys.refusal("attention.head_count_kv", f"does not divide the {num_heads} heads")
+    if architecture.kv_heads_vary:
+        kv_heads = keys.per_layer(KV_HEADS, num_blocks, num_heads)
+    else:
+        kv_heads = [keys.size(KV_HEADS, num_heads)]
+    if not any(kv_heads) or any(num_heads % count for count in kv_heads if count):
+        raise keys.refusal(KV_HEADS, f"does not divide the {num_heads} heads")
     head_dim = keys.size("attention.key_length", hidden_size // num_heads)
-    for key in ("attention.value_length", "attention.head_dim", "rope.dimension_count"):
+    for key in ("attention.value_length", "attention.head_dim"):
         keys.expect(key, head_dim)
     if head_dim % 2:
         raise keys.refusal("attention.key_length", "must be even")
     vocab_size = contents.tensor("token_embd.weight").shape[0]
     keys.expect("vocab_size", vocab_size)
-    context_length = keys.size("context_length")
-    if 0 < keys.get("attention.sliding_window", int, 0) < context_length:
-        raise keys.refusal("attention.sliding_window", "is not supported in this architecture")
-    # A false count must be refused here, before a module is made for each layer.
-    num_layers = keys.size("block_count")
-    stored = {name.split(".")[1] for name in contents.tensors if name.startswith("blk.")}
-    if num_layers != len(stored):
-        raise keys.refusal("block_count", f"is {num_layers:,}, but {len(stored)} layers are stored")
     return {
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,
-        "intermediate_size": keys.size("feed_forward_length"),
-        "num_hidden_layers": num_layers,
+        "num_hidden_layers": num_blocks - num_drafting,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": num_kv_heads,
+        "num_key_value_heads": max(kv_heads),
         "head_dim": head_dim,
-        "max_position_embeddings": context_length,
-        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": keys.size("context_length"),
+        architecture.epsilon_field: keys.positive("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in contents.tensors,
     }

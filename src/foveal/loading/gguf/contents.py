@@ -1,6 +1,6 @@
 """The metadata and tensor table of a model, which may be split over several files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ class Contents:
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
-    def keys(self, prefix: str) -> Metadata:
-        return Metadata(self.metadata, prefix)
+    def keys(self, prefix: str, defaults: Mapping[str, Any] | None = None) -> Metadata:
+        missing = {prefix + key: value for key, value in (defaults or {}).items()}
+        return Metadata(missing | self.metadata, prefix)
 
     def tensor(self, name: str) -> StoredTensor:
         if name not in self.tensors:

@@ -63,6 +63,16 @@ class Metadata:
             raise self.refusal(key, f"holds {len(value):,} numbers, not {count:,}")
         return list(value.tolist())
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(key), np.ndarray)
+
+    def per_layer(self, key: str, count: int, default: int | None = None) -> list[int]:
+        """Sizes or flags, which the file gives for each layer or once for all."""
+        values = self.numbers(key, count) if self.is_list(key) else [self.get(key, int, default)]
+        if not all(isinstance(x, int) and 0 <= x < 2**31 for x in values):
+            raise self.refusal(key, "must hold whole numbers that are not negative")
+        return [int(x) for x in values] * (count // len(values))
+
     def keys_under(self, prefix: str) -> list[str]:
         return [key for key in self._values if key.startswith(prefix)]
 

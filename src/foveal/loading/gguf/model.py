@@ -29,12 +29,10 @@ class GgufModel:
         _, self._architecture = architecture_of(self._contents)
         self.config = model_config(self._contents)
         self._generation = generation_config(self._contents)
-        tokens = special_ids(self._contents)
+        tokens = special_ids(self._contents, self._architecture)
         self.config.update(tokens)
         self._generation.update(**tokens)
-        self._groups, self._zero_biases = match_tensors(
-            self._contents, self._architecture, self._blank()
-        )
+        self._groups, self._zero_biases = match_tensors(self._contents, self._blank())
 
     def tokenizer(self) -> TokenizersBackend:
         return build_tokenizer(self._contents, self._architecture)
@@ -42,18 +40,18 @@ class GgufModel:
     def load(self, dequantize: bool) -> PreTrainedModel:
         """Reads one tensor at a time. Matrices keep their stored types, or become float32."""
         model, label = self._blank(), "float32" if dequantize else AS_STORED
-        done, total = 0, sum(match.tensor.nbytes for group in self._groups for match in group)
+        _restore_buffers(model.model)
+        done, total = 0, sum(match.nbytes for group in self._groups for match in group)
         for group in self._groups:
             weights = {name: x for match in group for name, x in match.read(dequantize).items()}
             if _EMBEDDING in weights and self.config.tie_word_embeddings:
                 weights[_HEAD] = weights[_EMBEDDING]
             install_weights(model, weights, label)
-            done += sum(match.tensor.nbytes for match in group)
+            done += sum(match.nbytes for match in group)
             progress.report("Reading", done, total)
         for name, shape in self._zero_biases.items():
             zeros = Weight("float32", shape, np.zeros(shape, np.float32))
             install_weights(model, {name: zeros}, label)
-        model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
         model.generation_config = copy.deepcopy(self._generation)
         loaded: PreTrainedModel = model.eval().requires_grad_(False)
         return loaded
@@ -61,3 +59,12 @@ class GgufModel:
     def _blank(self) -> Any:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+
+
+def _restore_buffers(decoder: Any) -> None:
+    """Those that follow from the config, which the meta device has left without values."""
+    if decoder.rotary_emb is not None:
+        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config)
+    for table in decoder.children():
+        if hasattr(table, "scalar_embed_scale"):
+            table.embed_scale = torch.tensor(table.scalar_embed_scale, dtype=torch.float32)

@@ -20,10 +20,18 @@ _LLAMA3_CONTEXT = 8192
 
 
 def rope_parameters(
-    keys: Metadata, contents: Contents, head_dim: int, context_length: int
+    keys: Metadata,
+    contents: Contents,
+    width: int,
+    context_length: int,
+    default_kind: str = "linear",
+    damping: float = 0.0,
 ) -> dict[str, Any]:
+    """width: how many channels of a head turn
+    damping: YaRN's `mscale_all_dim`, in an architecture that has one
+    """
     theta = keys.positive("rope.freq_base", 10000.0)
-    kind = keys.get("rope.scaling.type", str, "linear")
+    kind = keys.get("rope.scaling.type", str, default_kind)
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise keys.refusal("rope.scaling.type", f"names the unknown scaling {kind!r}")
     # Older files have the second key. In either, 0 means no scaling.
@@ -39,12 +47,12 @@ def rope_parameters(
             raise FovealError(f"the tensor {name!r} does not go with RoPE scaling of type {kind!r}")
 
     if kind == "yarn":
-        scaling = _yarn(keys, factor, original, gain)
+        scaling = _yarn(keys, factor, original, gain, damping)
     elif kind == "longrope":
-        short, long = (factor * _divisors(contents, name, head_dim) for name in (_SHORT, _LONG))
+        short, long = (factor * _divisors(contents, name, width) for name in (_SHORT, _LONG))
         scaling = _longrope(short, long, original, context_length, gain)
     elif _FIXED in contents.tensors:
-        divisors = factor * _divisors(contents, _FIXED, head_dim)
+        divisors = factor * _divisors(contents, _FIXED, width)
         # Only LongRoPE takes any divisors, and with two equal sets it never changes them.
         general = _longrope(divisors, divisors, context_length, context_length, gain)
         scaling = (gain == 1 and _llama3(divisors, theta)) or general
@@ -54,8 +62,34 @@ def rope_parameters(
     return {"rope_type": "default", "rope_theta": theta} | scaling
 
 
-def _yarn(keys: Metadata, factor: float, original: int, gain: float) -> dict[str, Any]:
-    usual = 1 + 0.1 * math.log(max(factor, 1))
+def has_longrope(contents: Contents) -> bool:
+    return _LONG in contents.tensors
+
+
+def proportional_rope(keys: Metadata, contents: Contents, width: int) -> dict[str, Any]:
+    """Gemma 4's, in which only the first pairs turn. The others have a huge divisor."""
+    for name in (_SHORT, _LONG):
+        if name in contents.tensors:
+            raise FovealError(f"the tensor {name!r} does not go with proportional RoPE")
+    divisors = _divisors(contents, _FIXED, width)
+    turning = int((divisors == 1).sum())
+    if (divisors[turning:] < 1e20).any():
+        raise FovealError(f"the tensor {_FIXED!r} must hold ones, and then only huge numbers")
+    theta = keys.positive("rope.freq_base")
+    proportion = share(2 * turning, width)
+    return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": proportion}
+
+
+def share(part: int, whole: int) -> float:
+    """transformers rounds the product of this and `whole` down, which must give `part`."""
+    return part / whole if int(part / whole * whole) == part else math.nextafter(part / whole, 1)
+
+
+def _yarn(
+    keys: Metadata, factor: float, original: int, gain: float, damping: float
+) -> dict[str, Any]:
+    growth = 0.1 * math.log(max(factor, 1))
+    usual = (1 + growth) / (1 + damping * growth)
     # llama.cpp ignores this key. It comes from a checkpoint's `attention_factor`, which replaces
     # the usual factor, or from its `attn_factor`, which transformers ignores too. Only two values
     # are safe to ignore: the usual factor, and the `attn_factor` of DeepSeek-R1-0528-Qwen3-8B.
@@ -63,7 +97,7 @@ def _yarn(keys: Metadata, factor: float, original: int, gain: float) -> dict[str
     if not any(math.isclose(stated, safe, rel_tol=1e-4) for safe in (usual, 1 / usual)):
         raise keys.refusal("rope.scaling.yarn_attn_factor", f"is {stated}, which has two meanings")
     keys.expect("rope.scaling.yarn_ext_factor", 1.0)
-    keys.expect("rope.scaling.yarn_log_multiplier", 0.0)
+    keys.expect("rope.scaling.yarn_log_multiplier", damping)
     return {
         "rope_type": "yarn",
         "factor": factor,
@@ -99,10 +133,10 @@ def _llama3(divisors: NDArray[Any], theta: float) -> dict[str, Any] | None:
     return {"rope_type": "llama3", "factor": factor, **_LLAMA3, **context}
 
 
-def _divisors(contents: Contents, name: str, head_dim: int) -> NDArray[Any]:
+def _divisors(contents: Contents, name: str, width: int) -> NDArray[Any]:
     tensor = contents.tensor(name)
-    if tensor.shape == (head_dim // 2,):
+    if tensor.shape == (width // 2,):
         divisors = gguf.dequantize(tensor.read(), tensor.type)
         if (np.isfinite(divisors) & (divisors > 0)).all():
             return divisors
-    raise FovealError(f"the tensor {name!r} must hold {head_dim // 2} positive numbers")
+    raise FovealError(f"the tensor {name!r} must hold {width // 2} positive numbers")

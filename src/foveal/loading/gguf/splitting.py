@@ -17,16 +17,18 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"  # The space or mark that a word may start with.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _gpt4(number: str) -> str:
-    marks = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|{number}|{marks}|\s*[\r\n]+|{_SPACES}"
+def _gpt4(number: str, letters: str = r"\p{L}") -> str:
+    marks = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+|{number}|{marks}|\s*[\r\n]+|{_SPACES}"
+
+
+def _by_case(number: str, ending: str = "") -> str:
+    """Also cuts where a capital follows a small letter."""
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
-)
 _DEEPSEEK_CODER = (
     r"[\r\n]",
     r"\s?\p{L}+",
@@ -39,11 +41,13 @@ _RULES = {
     ("gpt-2",): SplittingRule((_GPT2,)),
     ("smollm", "refact", "starcoder"): SplittingRule((r"\p{N}", _GPT2)),
     ("dbrx", "smaug-bpe"): SplittingRule((_gpt4(r"\p{N}{1,3}"),)),
-    ("llama-bpe", "llama3", "llama-v3"): SplittingRule(
+    ("llama-bpe", "llama3", "llama-v3", "lfm2"): SplittingRule(
         (_gpt4(r"\p{N}{1,3}"),), whole_words=True, add_bos=True
     ),
     ("qwen2", "deepseek-r1-qwen"): SplittingRule((_gpt4(r"\p{N}"),), nfc=True),
-    ("tekken", "pixtral"): SplittingRule((_TEKKEN,), whole_words=True, add_bos=True),
+    ("qwen35",): SplittingRule((_gpt4(r"\p{N}", r"\p{L}\p{M}"),), nfc=True),
+    ("tekken", "pixtral"): SplittingRule((_by_case(r"\p{N}"),), whole_words=True, add_bos=True),
+    ("gpt-4o",): SplittingRule((_by_case(r"\p{N}{1,3}", f"(?i:{_CONTRACTION})?"),)),
     ("deepseek-coder",): SplittingRule(_DEEPSEEK_CODER),
 }
 

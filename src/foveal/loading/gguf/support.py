@@ -7,6 +7,7 @@ from foveal.errors import FovealError
 from foveal.host.weights import FORMATS
 from foveal.loading.gguf.architectures import ARCHITECTURES, Architecture
 from foveal.loading.gguf.contents import Contents, read_contents
+from foveal.loading.gguf.dialects import refuse_ollamas_dialect
 from foveal.loading.gguf.header import StoredTensor
 
 _FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -29,12 +30,15 @@ def architecture_of(contents: Contents) -> tuple[str, Architecture]:
     general = contents.keys("general.")
     general.expect("type", "model")
     name = general.get("architecture", str)
+    refuse_ollamas_dialect(name, contents)
     if name not in ARCHITECTURES:
         raise FovealError(
             f"the architecture {name!r} is not one that Foveal reads from GGUF "
             f"({', '.join(ARCHITECTURES)}); give the original transformers model"
         )
-    return name, ARCHITECTURES[name]
+    architecture, keys = ARCHITECTURES[name], contents.keys(f"{name}.")
+    variants = (x for key, x in architecture.variants.items() if keys.get(key, float, 0.0))
+    return name, next(variants, architecture)
 
 
 def format_of(tensor: StoredTensor) -> str:

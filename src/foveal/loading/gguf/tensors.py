@@ -1,104 +1,138 @@
-"""Matches a GGUF's tensors to a transformers model's parameters, and reads them as `Weight`s."""
+"""Matches a GGUF's tensors to those of a transformers model."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import gguf
-import numpy as np
 from torch import nn
 
 from foveal.errors import FovealError
-from foveal.host.weights import Weight
-from foveal.loading.gguf.architectures import EXPERTS, MODULES, Architecture
+from foveal.loading.gguf.changes import Change, change_of
 from foveal.loading.gguf.contents import Contents
-from foveal.loading.gguf.header import StoredTensor
+from foveal.loading.gguf.places import COMMON, EXPERTS, FUSED
+from foveal.loading.gguf.reading import Match, Part, Shape
 from foveal.loading.gguf.rope import ROPE_TENSORS
-from foveal.loading.gguf.support import format_of
+from foveal.loading.gguf.support import architecture_of
 
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+)")
+_STORED_NAME = re.compile(r"(blk\.(\d{1,9})\.)(.+?)(\.weight|\.bias|)")
 
 
 @dataclass(frozen=True)
-class Match:
-    """One stored tensor, and its place in the model."""
+class _Need:
+    """A `Match`, before the file is searched."""
 
-    tensor: StoredTensor
-    names: list[str]  # Of its weight; or of each expert's, for a stack of them.
-    is_matrix: bool  # Otherwise it is a norm, a bias or a router, which run in float32.
-    interleaved_heads: int = 0  # How many heads have their rows in llama.cpp's order for RoPE.
-
-    def read(self, dequantize: bool) -> dict[str, Weight]:
-        tensor, blocks = self.tensor, self.tensor.read()
-        if not dequantize and self.is_matrix:
-            kind, rows = format_of(tensor), blocks
-        else:
-            kind, rows = "float32", gguf.dequantize(blocks, tensor.type)
-        if self.interleaved_heads:
-            # The file has each RoPE pair side by side; transformers has them half a head apart.
-            pairs = rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:])
-            rows = pairs.swapaxes(1, 2).reshape(rows.shape)
-        parts = zip(self.names, rows if len(tensor.shape) == 3 else [rows], strict=True)
-        if kind == "float32":
-            return {name: Weight(kind, tensor.shape[-2:], x.view(np.float32)) for name, x in parts}
-        shape = tensor.shape[-2], tensor.shape[-1]
-        return {name: Weight.from_blocks(kind, shape, x) for name, x in parts}
+    stored: dict[str, Shape]
+    names: list[str]
+    shape: Shape
+    is_matrix: bool
+    change: Change = field(default_factory=Change)
+    axis: int = 0  # Of the rows. It is 1 in a stack of experts.
 
 
-def match_tensors(
-    contents: Contents, architecture: Architecture, model: Any
-) -> tuple[list[list[Match]], dict[str, tuple[int, ...]]]:
+def match_tensors(contents: Contents, model: Any) -> tuple[list[list[Match]], dict[str, Shape]]:
     """Refuses a tensor that is missing, left over, or of the wrong shape.
 
     `model` may be on the meta device. Returns the matches for each module, and the shapes of the
     biases that the file leaves out, which are zero.
     """
-    stored_names = MODULES | dict(architecture.modules)
-    config = model.config
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    needs = list(_needs(contents, model))
+    shapes = {name: x for group in needs for need in group for name, x in need.stored.items()}
     groups, zero_biases = [], {}
-    for name, parameter in model.named_parameters():  # A tied head is not listed.
-        path, _, part = name.rpartition(".")
-        layer, shape = _LAYER_NUMBER.findall(name), tuple(parameter.shape)
-        if path.endswith(".experts"):
-            if part == "down_proj":
-                groups.append(_match_experts(contents, path, layer[0], shape))
+    for group in needs:
+        name, stored = group[0].names[0], next(iter(group[0].stored))
+        if name.endswith(".bias") and not _holder(contents, stored, shapes):
+            zero_biases[name] = group[0].shape
             continue
-        stored = f"{stored_names[_LAYER_NUMBER.sub('{}', name).rpartition('.')[0]]}.{part}"
-        stored = stored.format(*layer)
-        if part == "bias" and stored not in contents.tensors:
-            zero_biases[name] = shape
-            continue
-        is_matrix = part == "weight" and type(model.get_submodule(path)) in (
-            nn.Linear,
-            nn.Embedding,
-        )
-        interleaved = heads.get(path.rpartition(".")[2], 0) if architecture.interleaves_rope else 0
-        groups.append([Match(_checked(contents, stored, shape), [name], is_matrix, interleaved)])
+        matches = []
+        for need in group:
+            parts = [_part(contents, x, shapes, need.axis) for x in need.stored]
+            matches.append(Match(parts, need.names, need.shape, need.is_matrix, need.change))
+        groups.append(matches)
 
-    used = {match.tensor.name for group in groups for match in group}.union(ROPE_TENSORS)
-    if unknown := [name for name in contents.tensors if name not in used]:
+    used = {part.tensor.name for group in groups for match in group for part in match.parts}
+    left = [x for x in contents.tensors if x not in used and x not in ROPE_TENSORS]
+    if unknown := [name for name in left if not _is_idle(name, model.config)]:
         more = f", and so are {len(unknown) - 1} more" if len(unknown) > 1 else ""
-        raise FovealError(f"the tensor {unknown[0]!r} is unknown in a {config.model_type}{more}")
+        kind = model.config.model_type
+        raise FovealError(f"the tensor {unknown[0]!r} is unknown in a {kind}{more}")
     return groups, zero_biases
 
 
-def _match_experts(
-    contents: Contents, path: str, layer: str, down_shape: tuple[int, ...]
-) -> list[Match]:
-    count, hidden_size, intermediate_size = down_shape
-    matches = []
-    for part, stored in EXPERTS.items():
-        shape = down_shape if part == "down_proj" else (count, intermediate_size, hidden_size)
-        tensor = _checked(contents, stored.format(layer), shape)
-        matches.append(Match(tensor, [f"{path}.{n}.{part}.weight" for n in range(count)], True))
-    return matches
+def _needs(contents: Contents, model: Any) -> Iterator[list[_Need]]:
+    """A list for each tensor of the model, or for all of a layer's experts."""
+    prefix, architecture = architecture_of(contents)
+    keys, places = contents.keys(f"{prefix}."), {**COMMON, **architecture.tensors}
+    for name, tensor in model.state_dict().items():
+        if name == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
+        [(layer, inner)] = _NAME.findall(name)
+        block = f"blk.{layer}." if layer else ""
+        path, _, last = name.rpartition(".")
+        module, shape = model.get_submodule(path), tuple(tensor.shape)
+        if path.endswith(".experts"):
+            if last == "down_proj":
+                yield list(_expert_needs(module, path, block))
+            continue
+        place, ending = (inner, "") if inner in places else (inner.rpartition(".")[0], f".{last}")
+        stems = [stems] if isinstance(stems := places[place], str) else stems
+        is_matrix = last == "weight" and isinstance(module, nn.Linear | nn.Embedding)
+        is_router = stems[0].startswith("ffn_gate_inp")
+        change = change_of(inner, architecture, model.config, keys)
+        rows, *others = change.stored_shape(shape)
+        stored = {block + stem + ending: (rows // len(stems), *others) for stem in stems}
+        yield [_Need(stored, [name], shape, is_matrix and not is_router, change)]
 
 
-def _checked(contents: Contents, name: str, shape: tuple[int, ...]) -> StoredTensor:
-    tensor = contents.tensor(name)
-    if tensor.shape != shape:
+def _expert_needs(module: Any, path: str, block: str) -> Iterator[_Need]:
+    count, *down = module.down_proj.shape
+    hidden_size, intermediate_size = reversed(down) if module.is_transposed else down
+    for part, stem in EXPERTS.items():
+        matrix = (intermediate_size, hidden_size)[:: -1 if part == "down_proj" else 1]
+        shapes = {"weight": matrix} | ({"bias": matrix[:1]} if module.has_bias else {})
+        for last, shape in shapes.items():
+            names = [f"{path}.{number}.{part}.{last}" for number in range(count)]
+            stored = {f"{block}{stem}.{last}": (count, *shape)}
+            yield _Need(stored, names, shape, last == "weight", axis=1)
+
+
+def _holder(
+    contents: Contents, name: str, shapes: dict[str, Shape]
+) -> tuple[str, list[str]] | None:
+    """The stored tensor that holds the one of this name, and the names of all that it holds."""
+    if name in contents.tensors:
+        return name, [name]
+    if found := _STORED_NAME.fullmatch(name):
+        block, _, stem, ending = found.groups()
+        for fused, stems in FUSED.items():
+            names = [block + x + ending for x in stems]
+            is_stored = block + fused + ending in contents.tensors
+            if stem in stems and is_stored and all(x in shapes for x in names):
+                return block + fused + ending, names
+    return None
+
+
+def _part(contents: Contents, name: str, shapes: dict[str, Shape], axis: int) -> Part:
+    holder, names = _holder(contents, name, shapes) or (name, [name])
+    tensor, sizes = contents.tensor(holder), [shapes[x][axis] for x in names]
+    shape = (*shapes[name][:axis], sum(sizes), *shapes[name][axis + 1 :])
+    found, expected = ([size for size in x if size > 1] for x in (tensor.shape, shape))
+    if ".ssm_norm." in name and len(found) == 2:  # Mamba-2's has a row for each group.
+        found = [found[0] * found[1]]
+    if found != expected:
         raise FovealError(
-            f"the tensor {name!r} is {list(tensor.shape)}, but the metadata makes it {list(shape)}"
+            f"the tensor {holder!r} is {list(tensor.shape)}, but the metadata makes it "
+            f"{list(shape)}"
         )
-    return tensor
+    start = sum(sizes[: names.index(name)])
+    return Part(tensor, shape, slice(start, start + shapes[name][axis]), axis)
+
+
+def _is_idle(name: str, config: Any) -> bool:
+    """Whether its block only drafts tokens, or it makes keys in a layer that shares some."""
+    if not (found := _STORED_NAME.fullmatch(name)):
+        return False
+    from_end = config.num_hidden_layers - int(found[2])
+    shares_keys = from_end <= getattr(config, "num_kv_shared_layers", 0)
+    return from_end <= 0 or (shares_keys and found[3] in ("attn_k", "attn_v", "attn_k_norm"))

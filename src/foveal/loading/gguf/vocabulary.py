@@ -1,4 +1,4 @@
-"""Builds a GGUF's tokenizer: byte-level BPE or SentencePiece, with its chat templates."""
+"""Builds a GGUF's tokenizer, of any of three kinds of BPE, with its chat templates."""
 
 from collections import Counter
 from typing import Any
@@ -15,12 +15,14 @@ from foveal.loading.gguf.contents import Contents
 from foveal.loading.gguf.metadata import Metadata
 from foveal.loading.gguf.splitting import SPLITTING_RULES
 
+_KINDS = ("gpt2", "llama", "gemma4")
 _SPACE = "\u2581"  # How SentencePiece writes a space.
 _MAX_PIECE = 512  # SentencePiece's own limit. Finding merges takes time in the square of a length.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # Ours, and the file's.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # Unless the file says.
 # The converter keeps one of a checkpoint's end tokens, so llama.cpp knows the others by their text.
 _END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+_NOT_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
 _HARMLESS = (
     *("ggml.*_token_id", "ggml.*_token_ids"),  # `special_ids` reads those that matter.
     *("ggml.token_type_count", "ggml.clean_spaces", "chat_templates"),
@@ -39,15 +41,19 @@ def build_tokenizer(contents: Contents, architecture: Architecture) -> Tokenizer
     """Refuses every key of the tokenizer that it does not apply."""
     keys = contents.keys("tokenizer.")
     kind = keys.get("ggml.model", str)
-    if kind not in ("gpt2", "llama"):
-        raise FovealError(f"the tokenizer model {kind!r} is unknown; Foveal reads gpt2 and llama")
+    if kind not in _KINDS:
+        known = ", ".join(_KINDS)
+        raise FovealError(f"the tokenizer model {kind!r} is unknown; Foveal reads {known}")
     vocabulary = _Vocabulary(keys)
     named = vocabulary.named()
     if kind == "llama":
         backend, add_bos = _sentencepiece(keys, vocabulary, named.get("unk")), True
+    elif kind == "gemma4":
+        keys.expect("ggml.add_space_prefix", False)
+        backend, add_bos = _of_characters(vocabulary, vocabulary.merges(), named.get("unk")), True
     else:
         backend, add_bos = _byte_level(keys, vocabulary, architecture)
-    backend.add_tokens(vocabulary.added_tokens())
+    backend.add_tokens(vocabulary.added_tokens(architecture))
 
     ends = {"bos": keys.get("ggml.add_bos_token", bool, add_bos)}
     ends["eos"] = keys.get("ggml.add_eos_token", bool, False)
@@ -68,7 +74,7 @@ def build_tokenizer(contents: Contents, architecture: Architecture) -> Tokenizer
     )
 
 
-def special_ids(contents: Contents) -> dict[str, Any]:
+def special_ids(contents: Contents, architecture: Architecture) -> dict[str, Any]:
     """As a config names them. `eos_token_id` lists every token that ends an answer."""
     keys = contents.keys("tokenizer.")
     if "ggml.tokens" not in keys:  # Such a model can still be given token ids.
@@ -78,9 +84,8 @@ def special_ids(contents: Contents) -> dict[str, Any]:
     stops = [ids.get("eos", -1), *(keys.get(f"ggml.{x}_token_id", int, -1) for x in ("eot", "eom"))]
     if "ggml.eos_token_ids" in keys:  # Ollama's converter keeps them all.
         stops += map(int, keys.numbers("ggml.eos_token_ids"))
-    stops += [
-        vocabulary.ids[x.content] for x in vocabulary.added_tokens() if x.content in _END_TEXTS
-    ]
+    added = (token.content for token in vocabulary.added_tokens(architecture))
+    stops += [vocabulary.ids[x] for x in added if x in (*_END_TEXTS, *architecture.end_tokens)]
     stops = [token for token in dict.fromkeys(stops) if 0 <= token < len(vocabulary.ids)]
     return {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
 
@@ -114,15 +119,32 @@ class _Vocabulary:
                 raise self._keys.refusal(key, f"is {token:,}, which is not a token")
         return named
 
-    def added_tokens(self) -> list[AddedToken]:
+    def merges(self) -> list[tuple[str, str]]:
+        pairs = []
+        for merge in self._keys.strings("ggml.merges"):
+            left, _, right = merge.partition(" ")
+            if not (left in self.ids and right in self.ids and left + right in self.ids):
+                raise self._keys.refusal(
+                    "ggml.merges", f"holds {merge!r}, whose tokens do not exist"
+                )
+            pairs.append((left, right))
+        return pairs
+
+    def added_tokens(self, architecture: Architecture) -> list[AddedToken]:
         """The tokens that are matched whole, before the text is cut into words."""
         is_special = {
             TokenType.CONTROL: True,
             TokenType.UNKNOWN: True,
             TokenType.USER_DEFINED: False,
         }
+        strips = architecture.markers_strip and self._keys.get("ggml.model", str) == "llama"
         return [
-            AddedToken(text, special=is_special[kind], normalized=False)
+            AddedToken(
+                text,
+                special=is_special[kind] or text in architecture.control_tokens,
+                normalized=False,
+                rstrip=strips and text not in _NOT_MARKERS,
+            )
             for text, kind in zip(self.texts, self.types, strict=True)
             if kind in is_special
         ]
@@ -139,13 +161,8 @@ def _byte_level(
             f"the splitting rule {name!r} (tokenizer.ggml.pre) is not one that Foveal knows "
             f"({', '.join(SPLITTING_RULES)}); give the original transformers model"
         )
-    rule, ids, merges = SPLITTING_RULES[name], vocabulary.ids, []
-    for merge in keys.strings("ggml.merges"):
-        left, _, right = merge.partition(" ")
-        if not (left in ids and right in ids and left + right in ids):
-            raise keys.refusal("ggml.merges", f"holds {merge!r}, whose tokens do not exist")
-        merges.append((left, right))
-    backend = Tokenizer(BPE(ids, merges, ignore_merges=rule.whole_words))
+    rule = SPLITTING_RULES[name]
+    backend = Tokenizer(BPE(vocabulary.ids, vocabulary.merges(), ignore_merges=rule.whole_words))
     if keys.get("ggml.normalizer.nfc", bool, rule.nfc):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -156,12 +173,25 @@ def _byte_level(
     return backend, rule.add_bos
 
 
-def _sentencepiece(keys: Metadata, vocabulary: _Vocabulary, unknown: str | None) -> Tokenizer:
-    merges = _merges_by_score(vocabulary, keys.numbers("ggml.scores", len(vocabulary.texts)))
+def _of_characters(
+    vocabulary: _Vocabulary, merges: list[tuple[str, str]], unknown: str | None
+) -> Tokenizer:
+    """BPE over a whole text, which takes to bytes only for characters that it lacks."""
     model = BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = Tokenizer(model)
     backend.normalizer = normalizers.Replace(" ", _SPACE)
+    backend.decoder = _decoder()
+    return backend
+
+
+def _decoder(*last: decoders.Decoder) -> decoders.Decoder:
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, *last])
+
+
+def _sentencepiece(keys: Metadata, vocabulary: _Vocabulary, unknown: str | None) -> Tokenizer:
+    merges = _merges_by_score(vocabulary, keys.numbers("ggml.scores", len(vocabulary.texts)))
+    backend = _of_characters(vocabulary, merges, unknown)
     default = "always" if keys.get("ggml.add_space_prefix", bool, True) else "never"
     scheme = keys.get("ggml.metaspace.prepend_scheme", str, default)
     if scheme not in ("always", "first", "never"):
@@ -175,8 +205,7 @@ def _sentencepiece(keys: Metadata, vocabulary: _Vocabulary, unknown: str | None)
                 pre_tokenizers.Metaspace(_SPACE, scheme, split=False),
             ]
         )
-        steps.append(decoders.Strip(" ", left=1))
-    backend.decoder = decoders.Sequence(steps)
+        backend.decoder = _decoder(decoders.Strip(" ", left=1))
     return backend
 
 
