@@ -107,6 +107,29 @@ def test_family_fidelity(run, save_tiny):
     assert 0 < row(out, "largest difference")[0] < 1e-3
 
 
+def test_family_race(run, small_folder, tmp_path):
+    """A script stands in for llama.cpp, which is at its best with flash attention."""
+    peer = tmp_path / "llama-bench"
+    peer.write_text("""#!/bin/sh\necho '[{"avg_ts": 1}, {"avg_ts": 4}]'""")
+    peer.chmod(0o700)
+    out = run(f"family_race {tmp_path} {small_folder} --tokens 3 --rounds 1 --threads 1")
+    ours, theirs, ratio, *_ = row(out, f"{small_folder.name}:")
+    assert (theirs, ratio) == (4, pytest.approx(ours / 4, rel=0.01))
+
+
+def test_random_models(run, monkeypatch, tmp_path):
+    """Without llama.cpp's converter. Each model is shrunk, and must still load natively."""
+    script = import_module("random_models")
+    small = {"vocab_size": 64, "hidden_size": 192, "intermediate_size": 64, "pad_token_id": 0}
+    for name in ("LFM2-1.2B", "gemma-3-1b"):
+        model_type, changes = script.SHAPES[name]
+        monkeypatch.setitem(script.SHAPES, name, (model_type, changes | small | {"head_dim": 16}))
+        script.save_random(name, tmp_path / name)
+        model = foveal.load(tmp_path / name)
+        assert foveal.status(model).unfused_reason is None
+        assert 0 < model(torch.tensor([[3, 4]])).logits.std() < 10
+
+
 def test_llama_cpp_race(run, small_folder):
     """Without llama.cpp, which takes minutes to build."""
     flags = "--engines foveal generate transformers --lengths 512 --threads 1 --plot a.svg"

@@ -4,6 +4,7 @@ The configuration is not enough: some models apply their window only through the
 change or share their keys between the cache and attention.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,10 +71,15 @@ AttentionMaskInterface.register(_NAME, build_mask)
 @contextmanager
 def _surveying(decoder: PreTrainedModel) -> Iterator[None]:
     training = [module for module in decoder.modules() if module.training]
+    # It would tell users that recurrent layers are "much slower" without packages for GPUs.
+    kernels = logging.getLogger("transformers.integrations.hub_kernels")
+    level = kernels.level
     try:
+        kernels.setLevel(logging.ERROR if decoder.device.type == "cpu" else level)
         with switched(decoder.eval(), _NAME), torch.no_grad():
             yield
     finally:
+        kernels.setLevel(level)
         for module in training:
             module.training = True
 
