@@ -100,6 +100,17 @@ def test_a_cache_that_forgets_passes_between_paths_copies_and_files(
     assert len(native_calls) == 7
 
 
+@pytest.mark.parametrize("batch", [128, 260])
+def test_padding_stays_out_of_a_state_however_a_batch_is_cut(reload, native_calls, batch):
+    """The first call's last token is padding, and would be left over from chunks of 4 or of 1."""
+    dense, ids = varied("lfm2"), tokens(7, batch)
+    mask, model = (torch.arange(7) >= 5).long().expand(batch, -1), reload(dense)
+    cache = model(ids[:, :5], mask[:, :5]).cache
+    logits = model(ids[:, 5:], mask, cache=cache).logits
+    assert native_calls
+    assert_same(logits, dense(ids, mask).logits[:, 5:])
+
+
 @pytest.mark.parametrize("padding", [0, 5])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_layers_that_share_keys_run_only_for_the_kept_logits(reload, hooked, padding):

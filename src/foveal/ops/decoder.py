@@ -1,7 +1,8 @@
 """Runs C++ blocks on tensors: a padded batch is one span, with rows, a mask and positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -94,13 +95,10 @@ def run_decoder(
     ]
     all_positions = inputs.positions.to("cpu", torch.float32).expand(batch, -1)
 
-    outputs, size = [], max(CHUNK // batch, 1)
-    for first in range(0, tokens, size):
-        start, count = length + first, min(size, tokens - first)
-        chunk, wanted = (
-            slice(first, first + count),
-            min(max(first + count + inputs.outputs - tokens, 0), count),
-        )
+    outputs = []
+    for first, stop in _chunks(batch, tokens):
+        start, count, chunk = length + first, stop - first, slice(first, stop)
+        wanted = min(max(stop + inputs.outputs - tokens, 0), count)
         positions = all_positions[:, chunk].contiguous()
         mask = None if inputs.key_mask is None else inputs.key_mask[:, : start + count].contiguous()
         for memory in memories:
@@ -123,6 +121,12 @@ def run_decoder(
             memory.length = start + count
         outputs.append(out.view(batch, wanted, hidden_size))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _chunks(batch: int, tokens: int) -> Iterable[tuple[int, int]]:
+    """None is a lone token of several: a recurrent mixer never takes such a token for padding."""
+    firsts = range(0, max(tokens - 1, 1), max(CHUNK // batch, 2))
+    return pairwise([*firsts, tokens])
 
 
 def _handles(inputs: Inputs) -> list[lib.Index | lib.RecurrentState | None]:
