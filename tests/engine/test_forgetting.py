@@ -98,6 +98,15 @@ def test_drafts_change_no_token_and_none_is_read_twice(loaded, lead):
     assert len(seen) == 119 + 40 - usage.accepted_tokens + usage.drafted_tokens
 
 
+def test_a_drafter_does_not_make_a_shorter_question_read_the_document_again(loaded):
+    proposer = SimpleNamespace(layers=[], lead=64, add=lambda *_: None, guesses=list)
+    engine, document = engine_for(loaded), text(400)
+    options = {"branch_point": 400, "proposer": lambda _: proposer}
+    answer(engine, [*document, 2, *text(300)], **options)
+    expected, _ = answer(engine_for(loaded), [*document, 3])
+    assert answer(engine, [*document, 3], **options) == (expected, 400 - 64)
+
+
 @pytest.mark.parametrize("is_tentative", [False, True])
 def test_a_pass_that_stops_partway_leaves_no_trace(loaded, monkeypatch, is_tentative):
     model, ids = native(loaded), text(200)
@@ -128,6 +137,13 @@ def test_a_budget_holds_windows_and_states_too(loaded, tmp_path):
     assert answer(engine, [*prompt[:2900], 1, 1], branch_point=2900)[1] == 2900
     with pytest.raises(BudgetError, match="windows and states"):
         answer(engine_for(loaded, memory=30_000, folder=tmp_path), prompt)
+
+
+def test_a_budgets_one_snapshot_is_at_the_documents_end_after_a_short_question(reload, tmp_path):
+    loaded = reload(varied("lfm2"), cache_dtype=None)
+    engine, document = engine_for(loaded, memory=900_000, folder=tmp_path), text(300)
+    cached = [answer(engine, [*document, n, n], branch_point=300)[1] for n in (2, 3)]
+    assert cached == [0, 300]
 
 
 def test_memory_beside_the_index_is_bounded(loaded):

@@ -100,6 +100,15 @@ def test_later_turns_and_the_store_are_as_without_drafts(folder, monkeypatch):
     assert talks[0] == talks[1]
 
 
+def test_documents_read_ahead_serve_a_drafter_whose_model_has_states(save_tiny):
+    folder = save_tiny("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=32)
+    drafter = train_drafter(foveal.load(folder), tokens(140), steps=1, words=8)
+    session = foveal.Session(folder, foveal.Document("a", prose(500)), draft=drafter, cache=False)
+    session.read()
+    answer = session.ask("Why?", max_new_tokens=1)
+    assert answer.prompt_tokens - answer.cached_tokens < 100 < answer.cached_tokens
+
+
 def test_a_stop_token_inside_a_draft_ends_the_answer(start):
     engine, prompt = start(), tokens(20)[0].tolist()
     whole = answer(engine, prompt)

@@ -60,10 +60,14 @@ class RequestState:
         assert self.sequence is not None
         ids = self.reply.ids
         prompt = ids[:-1] if self.reply.remaining else ids[:]
-        if self._speculation and self.reply.remaining and self.sequence.cache.forgets:
+        branch_point = self.request.branch_point
+        if self._speculation and self.sequence.cache.forgets:
             # The drafter wants to see the last tokens pass, and this cache could not go back.
-            prompt = prompt[: max(len(prompt) - self._speculation.lead, 0)]
-        self.sequence.set_prompt(prompt, self.request.branch_point)
+            # After a short question, those begin before the branch point.
+            lead = self._speculation.lead
+            prompt = prompt[: max(len(prompt) - lead, 0)]
+            branch_point = branch_point and max(branch_point - lead, 0)
+        self.sequence.set_prompt(prompt, branch_point)
         self._report_progress()
 
     def release(self) -> None:

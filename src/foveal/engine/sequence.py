@@ -134,7 +134,9 @@ class SequenceState:
         else:  # Wherever a question of up to a chunk begins, one of these lies shortly before it.
             last_chunk = end // CHUNK_TOKENS * CHUNK_TOKENS
             self._save_at = [last_chunk - CHUNK_TOKENS, last_chunk]
-        self._snapshot_at = [*self._save_at, whole_blocks(end - _REWRITTEN_TOKENS), end]
+        # None comes before a known branch point, since a budget keeps only the first.
+        before_rewritten = max(whole_blocks(end - _REWRITTEN_TOKENS), branch_point or 0)
+        self._snapshot_at = [*self._save_at, before_rewritten, end]
 
     def _restore(self) -> None:
         if self._store is None or self._match is None:

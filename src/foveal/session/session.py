@@ -120,8 +120,11 @@ class Session:
     def read(self) -> None:
         """Loads the model and reads the documents now, instead of at the first question."""
         self._stop()
-        request = Request([self._opening], max_new_tokens=0, branch_point=len(self._opening))
         if not self._turns:
+            opening, proposer = self._opening, self._new_proposer
+            request = Request(
+                [opening], max_new_tokens=0, branch_point=len(opening), proposer=proposer
+            )
             list(self._engine.stream(request, on_progress=self._on_progress))
 
     def _turn_to(self, documents: list[Document], system: str | None) -> None:
