@@ -58,3 +58,16 @@ def test_an_option_that_nothing_applies_is_named_at_every_start(save_tiny, chang
 def test_notes_and_settings_for_training_pass_in_silence(reload):
     notes = {"unsloth_fixed": True, "init_method": "mup", "rope_interleaved": False, "top_k": None}
     assert foveal.status(reload(varied(**notes, attention_dropout=0.1))).unfused_reason is None
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "sliding_window_size": 4096}),
+        ("gemma3_text", {"is_decoder": False, "pruned_heads": {}, "torchscript": False}),
+        ("qwen3_5_text", {"output_gate_type": "swish", "attn_output_gate": True}),
+        ("qwen3_moe", {"use_qk_norm": True, "shared_expert_intermediate_size": 0}),
+    ],
+)
+def test_options_that_only_say_what_the_family_does_pass_in_silence(reload, family, published):
+    assert foveal.status(reload(varied(family, **published))).unfused_reason is None

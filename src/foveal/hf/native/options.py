@@ -33,20 +33,32 @@ _HARMLESS = re.compile(
     r"|output_(attentions|hidden_states|router_logits|past)|architectures|auto_map|(torch_)?dtype"
     r"|return_dict|id2label|label2id|problem_type|chunk_size_feed_forward|pretraining_tp"
     r"|tokenizer_class|transformers\.js_config|is_llama_config|unsloth_.*|mtp_.*|mamba_ssm_dtype"
-    r"|gradient_checkpointing|num_logits_to_keep"
+    r"|gradient_checkpointing|num_logits_to_keep|model_name|max_sequence_length"
+    r"|torchscript|use_bfloat16|tf_legacy_loss"
 )
 # Publishers' configs state these, though there is no other choice.
 _AS_ALWAYS = {
+    "add_cross_attention": False,
     "attn_output_gate": True,
     "block_use_swiglu": True,
     "full_attn_mod": 1,
     "interpolate_factor": 1,
+    "is_decoder": False,
     "lm_head_bias": False,
     "mlp_only_layers": [],
     "normalization_function": "rmsnorm",
+    "output_gate_type": "swish",
+    "pruned_heads": {},
     "rope_interleaved": False,
+    "shared_expert_intermediate_size": 0,
+    "tie_encoder_decoder": False,
     "use_mrope": False,
     "use_pos_enc": True,
+}
+# Likewise, in one family.
+_AS_ALWAYS_IN: dict[str, dict[str, object]] = {
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh", "sliding_window_size": 4096},
+    "qwen3_moe": {"qkv_bias": False, "use_qk_norm": True},
 }
 # Their second names for what another option says.
 _REPEATED = {
@@ -73,13 +85,14 @@ def _unknown_options(decoder: Any) -> Iterator[tuple[str, bool]]:
     known = {*_RESOLVED, *family_of(config.model_type).fields, *vars(GenerationConfig())}
     known |= {config.attribute_map.get(name, name) for name in known}
     declared = {field.name: field.default for field in dataclasses.fields(config)}
+    as_always = _AS_ALWAYS | _AS_ALWAYS_IN.get(config.model_type, {})
     modules = inspect.getmodule(type(decoder)), masking_utils, cache_utils
     for name, value in PreTrainedConfig.to_dict(config).items():
         # An option that a later transformers adds leaves earlier models as they were by default.
         if name in known or value == declared.get(name) or _HARMLESS.fullmatch(name):
             continue
         is_read = name in declared or any(name in _options_named_in(x) for x in modules)
-        if is_read or not (name in _REPEATED or value == _AS_ALWAYS.get(name)):
+        if is_read or not (name in _REPEATED or value == as_always.get(name)):
             yield name, is_read
 
 
