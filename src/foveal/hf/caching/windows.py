@@ -57,7 +57,8 @@ def host_window(layer: Any, shape: Shape, window: int, dtype: str) -> HostWindow
         if not all(is_plain(x, expected) for x in (layer.keys, layer.values)):
             return None
         rows.extend(to_array(layer.keys), to_array(layer.values), length)
-    vars(layer).update(rows=rows, is_initialized=True, device=torch.device("cpu"))
+    cpu = torch.device("cpu")
+    vars(layer).update(rows=rows, is_initialized=True, dtype=torch.float32, device=cpu)
     layer.__class__ = WindowLayer
     for name in _HELD:
         del vars(layer)[name]
