@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -22,9 +21,11 @@ from foveal.hf.stop_tokens import complete_stop_tokens
 from foveal.hf.tokenizer import checkpoint_tokenizer
 from foveal.loading.gguf.names import model_names
 from foveal.loading.gguf.source import GgufSource, explained
-from foveal.loading.limits import PromptLimits
+from foveal.loading.limits import PromptLimits, context_length_of
+from foveal.loading.multimodal import auto_class
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
+from foveal.loading.quantised import is_refused
 from foveal.loading.source import Source
 from foveal.loading.weight_choice import choose_weights
 from foveal.loading.weights import load_plain, make_fast, reuse_rounding
@@ -68,12 +69,11 @@ class Checkpoint:
         self._location = str(downloaded or name)
         with self._explained("configuration"):
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
-        causal = type(self.config) in AutoModelForCausalLM._model_mapping
         masked = type(self.config) in AutoModelForMaskedLM._model_mapping
         encoder = masked and not getattr(self.config, "is_decoder", True)
-        if not causal or encoder or self.config.is_encoder_decoder:
+        if auto_class(self.config) is None or encoder or self.config.is_encoder_decoder:
             raise FovealError(f"{name} is a {self.config.model_type}, not a causal language model")
-        if getattr(self.config, "quantization_config", None):
+        if is_refused(self.config):
             raise FovealError(f"{name} is already quantised; give the original model")
 
     @property
@@ -83,14 +83,7 @@ class Checkpoint:
     @property
     def context_length(self) -> int | None:
         """The most tokens that the model was made for, or None if it has no such limit."""
-        text = self.config.get_text_config(decoder=True)
-        names = ("max_position_embeddings", "max_seq_len")
-        length: int | None = next(filter(None, (getattr(text, name, None) for name in names)), None)
-        rope = getattr(text, "rope_parameters", None) or {}
-        if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
-            original = rope.get("original_max_position_embeddings", length)
-            length = max(length, int(original * rope["factor"]))
-        return length
+        return context_length_of(self.config.get_text_config(decoder=True))
 
     @property
     def limits(self) -> PromptLimits:

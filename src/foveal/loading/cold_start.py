@@ -80,7 +80,7 @@ class ColdStart:
         if not (is_preparable and isinstance(tokenizer, FastTokenizer) and origin.state):
             return _native_over(model, name, threshold, memory, folder), generation
 
-        fields = fingerprint_fields(identify(model, threshold, None), model.config)
+        fields = fingerprint_fields(identify(model, threshold, None), decoder_of(model).config)
         del fields["threshold"]
         prepared = PreparedModel(
             self.summary,
@@ -116,7 +116,7 @@ def _native_over(
         *export(model),
         name=name,
         threshold=threshold,
-        fingerprint=lambda: fingerprint(identify(model, threshold, None), model.config),
+        fingerprint=lambda: fingerprint(identify(model, threshold, None), decoder_of(model).config),
         memory=memory,
         folder=folder,
     )

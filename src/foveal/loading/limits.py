@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from foveal.errors import FovealError
 from foveal.text.tokenizer import Tokenizer
@@ -58,3 +59,14 @@ class PromptLimits:
             f"the prompt has {count} tokens but the model's window is {self.context_length}; "
             f"shorten the documents or choose a model with a longer window"
         )
+
+
+def context_length_of(config: Any) -> int | None:
+    """The most tokens that a text model was made for, by its transformers config."""
+    names = ("max_position_embeddings", "max_seq_len")
+    length: int | None = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings", length)
+        length = max(length, int(original * rope["factor"]))
+    return length

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -18,12 +17,15 @@ from foveal.formats import is_converted
 from foveal.hf.native.bridge import use_native_blocks
 from foveal.hf.packed.experts import Offload, move_experts
 from foveal.hf.packed.install import install_weights, packed_weights
+from foveal.hf.packed.mxfp4 import StoredExperts
 from foveal.hf.packed.quantize import quantize_model
 from foveal.hf.unused_weights import check_unused
 from foveal.host.weights import Weight
 from foveal.loading import progress
+from foveal.loading.multimodal import as_text_model, auto_class, from_text_model, tower_targets
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
+from foveal.loading.quantised import keeping_stored, settle
 from foveal.loading.source import changed_error
 from foveal.loading.widening import widen_the_rest
 
@@ -45,9 +47,9 @@ def _from_pretrained(
     name: str, config: PreTrainedConfig, dtype: torch.dtype | str, variant: str | None = None
 ) -> PreTrainedModel:
     """Refuses a checkpoint whose tensors do not match its configuration."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = auto_class(config).from_pretrained(
         name,
-        config=config,
+        config=keeping_stored(config),
         dtype=dtype,
         variant=variant,
         trust_remote_code=False,
@@ -57,6 +59,7 @@ def _from_pretrained(
     if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
     check_unused(model, sorted(loaded[1]["unexpected_keys"]))
+    settle(model, float32=dtype == torch.float32)
     return model
 
 
@@ -77,11 +80,11 @@ def make_fast(
         from foveal.loading.int4.model import round_to_int4
 
         assert tokenizer is not None
+        _round_towers(model, weights)
         round_to_int4(model, tokenizer)
         if origin:
             _keep_rounding(model, origin)
-    if offload:
-        move_experts(model, offload, rounding=weights == "int8")
+    _place_experts(model, weights, offload)
     if weights == "int8":
         quantize_model(model, partial(progress.report, "Rounding"))
         widen_the_rest(model)
@@ -89,12 +92,29 @@ def make_fast(
     return model
 
 
+def _round_towers(model: PreTrainedModel, label: str) -> None:
+    """They become int8, since int4's text says nothing of them, and prepared models lack them."""
+    if towers := tower_targets(model):
+        quantize_model(model, None, towers, label)
+
+
+def _stored_experts(model: PreTrainedModel) -> dict[str, StoredExperts]:
+    return {path: x for path, x in model.named_modules() if isinstance(x, StoredExperts)}
+
+
+def _place_experts(model: PreTrainedModel, label: str, offload: Offload | None) -> None:
+    if offload:
+        move_experts(model, offload, label)
+    for path, experts in _stored_experts(model).items():
+        model.set_submodule(path, experts.in_memory(label))
+
+
 def _keep_rounding(model: PreTrainedModel, origin: Origin) -> None:
     now = origin.now()
     if not now.is_same_version(origin):
         raise changed_error(origin.name)
     if now.state:  # Without one, no later run could tell that the files have changed.
-        PreparedFolder().keep_weights(packed_weights(model), now)
+        PreparedFolder().keep_weights(as_text_model(model, packed_weights(model)), now)
 
 
 def reuse_rounding(
@@ -104,8 +124,10 @@ def reuse_rounding(
     offload: Offload | None = None,
 ) -> None:
     """As `make_fast`, with the weights that an earlier run has rounded."""
-    install_weights(model, rounded, label)
-    if offload:
-        move_experts(model, offload)
+    _round_towers(model, label)
+    stored = tuple(f"{path}." for path in _stored_experts(model))  # These were never rounded.
+    own = from_text_model(model, rounded).items()
+    install_weights(model, {name: x for name, x in own if not name.startswith(stored)}, label)
+    _place_experts(model, label, offload)
     widen_the_rest(model)
     use_native_blocks(model)

@@ -6,7 +6,6 @@ import sys
 import weakref
 from itertools import groupby
 
-import gguf
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -23,6 +22,7 @@ from foveal.loading.int4.probes import measure
 from foveal.loading.weights import load_plain
 
 from helpers.models import EXPERTS, HYBRID, LATENT, SHARING, SMOL, divergence, tiny
+from helpers.rounding import plainly_rounded
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +37,6 @@ def short_passages(monkeypatch):
 
 def model_for(words, family="llama", **changes):
     return tiny(family, vocab_size=len(words), **changes).requires_grad_(False)
-
-
-def plainly_rounded(model):
-    """A copy with the same matrices in Q4_0, by the gguf package."""
-    model, kind = copy.deepcopy(model), gguf.GGMLQuantizationType.Q4_0
-    for matrix in {x for matrices in find_matrices(model).values() for x in matrices}:
-        if matrix.shape[1] % 32 == 0:
-            blocks = gguf.quantize(matrix.weight.contiguous().numpy(), kind)
-            matrix.weight.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
-    return model
 
 
 @pytest.mark.parametrize(

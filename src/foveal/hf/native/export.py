@@ -21,7 +21,7 @@ from foveal.models.rope import RopeSets
 Exported = tuple[dict[str, Any], dict[str, Weight]]
 
 # Multimodal models that, on text alone, only put a head on their decoder.
-_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def why_not_native(model: nn.Module) -> str | None:
@@ -70,7 +70,7 @@ def _export(model: Any) -> Exported:
 
 
 def _check_class(model: Any, decoder: Any) -> None:
-    kind, is_wrapper = type(model), model.config.model_type in _WRAPPERS
+    kind, is_wrapper = type(model), model.config.model_type in WRAPPERS
     if not is_wrapper and model.config.model_type != decoder.config.model_type:
         raise UnsupportedError(f"{model.config.model_type} has no native layer")
     ending = "ForConditionalGeneration" if is_wrapper else "ForCausalLM"

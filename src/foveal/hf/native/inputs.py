@@ -10,6 +10,7 @@ from transformers.masking_utils import create_causal_mask
 
 from foveal.hf.caching.layers import adopt
 from foveal.hf.caching.windows import is_plain
+from foveal.hf.masks import is_implicit
 from foveal.hf.native.caches import memories_of
 from foveal.hf.native.config import depends_on_length, rope_kinds, sliding_window
 from foveal.hf.native.plan import Plan
@@ -98,22 +99,43 @@ def _positions(given: Tensor | None, batch: int, default: range) -> Tensor:
 def _key_mask(plan: Plan, mask: Any, embeddings: Tensor, start: int) -> Tensor | None:
     """The padding, bool [batch, keys], if that is all that the mask adds to causality."""
     batch, tokens, _ = embeddings.shape
-    if isinstance(mask, Mapping):  # A multimodal model has made one for each type of layer.
-        _require(set(mask) <= {"full_attention", "sliding_attention"})
-        padding: Tensor | None = mask.get("full_attention")
-    elif mask is None:
-        padding = None
-    else:
-        _require(isinstance(mask, Tensor) and mask.shape == (batch, start + tokens))
-        padding = None if mask.all() else mask.to("cpu", torch.bool)
-    _require(
-        padding is None or (padding.shape, padding.dtype) == ((batch, start + tokens), torch.bool)
-    )
-    if isinstance(mask, Mapping) and (window := plan.config["sliding_window"]):
-        # Images may see each other in these layers alone.
-        given: Any = mask.get("sliding_attention")
-        seen = causal_mask(range(start, start + tokens), padding, embeddings.device)
-        seen = seen.triu(start + 1 - window)[..., max(start + 1 - window, 0) :]
-        _require(isinstance(given, Tensor) and given.shape[-2:] == seen.shape[-2:])
-        _require(given.dtype == torch.bool and (given == seen).all())
+    if isinstance(mask, Mapping):
+        return _common_padding(plan, mask, batch, range(start, start + tokens))
+    if mask is None:
+        return None
+    _require(isinstance(mask, Tensor) and mask.shape == (batch, start + tokens))
+    padding: Tensor | None = None if mask.all() else mask.to("cpu", torch.bool)
     return padding
+
+
+def _common_padding(
+    plan: Plan, masks: Mapping[str, Any], batch: int, queries: range
+) -> Tensor | None:
+    """As `_key_mask`, for a multimodal model's mask for each type of layer.
+
+    Any of them may be written out, and only its values then tell if images see each other.
+    """
+    kinds = set(plan.config["layer_types"])
+    _require(kinds <= masks.keys() <= {"full_attention", "sliding_attention"})
+    for mask in masks.values():
+        is_bool = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.is_cpu
+        _require(mask is None or (is_bool and mask.ndim in (2, 4) and len(mask) == batch))
+    padding: Any = masks.get("full_attention")
+    if not is_implicit(padding):
+        padding = padding[:, 0, -1].contiguous()  # The last query sees every key that is real.
+    _require(padding is None or padding.shape == (batch, queries.stop))
+    for kind in kinds:
+        given, window = masks[kind], kind == "sliding_attention" and plan.config["sliding_window"]
+        if is_implicit(given):
+            _require(not window and _is_same(given, padding))
+            continue
+        seen = causal_mask(queries, padding, given.device)
+        if window:
+            seen = seen.triu(queries.start + 1 - window)
+            seen = seen[..., max(queries.start + 1 - window, 0) :]
+        _require(given.shape[-2:] == seen.shape[-2:] and (given == seen).all())
+    return None if padding is None or padding.all() else padding
+
+
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)

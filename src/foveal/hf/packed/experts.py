@@ -13,6 +13,7 @@ from foveal.errors import FovealError
 from foveal.hf.native.bridge import why_not_fused
 from foveal.hf.packed.kinds import expert_biases, is_gated_experts
 from foveal.hf.packed.modules import GatedExperts, OffloadedExperts, PackedExperts
+from foveal.hf.packed.mxfp4 import StoredExperts
 from foveal.hf.packed.quantize import int8_layout, pack_experts
 from foveal.hf.state import decoder_of
 from foveal.host.memory import MappedFiles
@@ -30,17 +31,18 @@ class Offload:
     policy: Callable[[int, int], Policy]  # From the numbers of layers, and of experts in each.
 
 
-def move_experts(model: nn.Module, offload: Offload, rounding: bool = False) -> ExpertStore:
+def move_experts(model: nn.Module, offload: Offload, loading: str | None = None) -> ExpertStore:
     """Writes the model's packed experts to a file, and replaces them with modules that read it.
 
-    Experts that already have a file keep it. With `rounding`, float experts are moved too, and
-    become those of an int8 model. If anything fails, the model is left as it was.
+    Experts that already have a file keep it. If anything fails, the model is left as it was.
+
+    loading: the label of a model that is still loading. For "int8", float experts are moved too.
     """
     decoder = decoder_of(model)
     found: dict[str, Any] = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, GatedExperts) or (rounding and is_gated_experts(module))
+        if isinstance(module, GatedExperts) or (loading == "int8" and is_gated_experts(module))
     }
     if not found:
         raise FovealError(
@@ -52,9 +54,9 @@ def move_experts(model: nn.Module, offload: Offload, rounding: bool = False) -> 
     policy = offload.policy(len(layouts), max(layout.count for layout in layouts))
     store = ExpertStore(_filed(list(found.values())), capacity, policy)
     for layer, (path, module) in enumerate(found.items()):
-        is_packed = isinstance(module, GatedExperts)
-        kept = (module.biases, module.label) if is_packed else (expert_biases(module), "int8")
-        model.set_submodule(path, OffloadedExperts(store, layer, *kept).train(module.training))
+        biases = module.biases if isinstance(module, GatedExperts) else expert_biases(module)
+        offloaded = OffloadedExperts(store, layer, biases, loading or module.label)
+        model.set_submodule(path, offloaded.train(module.training))
     why_not_fused(decoder, None)  # Renews the native layers' plan, which holds the old weights.
     return store
 
@@ -94,7 +96,9 @@ def _filed(modules: list[Any]) -> list[FiledExperts]:
             filed.append(module.filed)
             continue
         writer, layout = writer or ExpertWriter(cache_root()), _layout(module)
-        if not isinstance(module, PackedExperts):
+        if isinstance(module, StoredExperts):
+            module = module.in_memory(module.label)
+        elif not isinstance(module, PackedExperts):
             room = allocate((layout.count * layout.expert_bytes,), torch.uint8)
             module = pack_experts(module, room, files)
         filed.append(writer.add(module.packed.cpu(), layout))

@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from foveal.models.activation import SILU, TANH_GELU, Activation
 from foveal.ops.packed import ExpertLayout
 
+# An attribute of a linear layer that is still in its checkpoint's FP8: a grid of float32 factors.
+FP8_SCALES = "foveal_fp8_scales"
 _ACTIVATIONS = {
     "SiLU": SILU,
     "SiLUActivation": SILU,
@@ -26,10 +28,33 @@ def is_plain_matrix(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
+def stored_matrix(module: Any) -> Tensor:
+    """A view of a plain matrix as [outputs, inputs]."""
+    weight: Tensor = module.weight.detach()
+    return weight.T if type(module) is Conv1D else weight
+
+
+def matrix_values(module: Any) -> Tensor:
+    """`stored_matrix`, or a float32 copy if it is in FP8."""
+    return scaled(stored_matrix(module), vars(module).get(FP8_SCALES))
+
+
+def scaled(stored: Tensor, scales: Tensor | None) -> Tensor:
+    """Multiplies each tile of [outputs, inputs] by its place in a grid of scales, if it has one."""
+    if scales is None:
+        return stored
+    rows, columns = scales.shape
+    tiles = stored.float().view(rows, len(stored) // rows, columns, -1)
+    return tiles.mul_(scales[:, None, :, None]).view(stored.shape)
+
+
 def is_scaled_table(module: nn.Module) -> bool:
     """Whether it is an embedding that multiplies its rows by `embed_scale`, as Gemma's do."""
-    is_named = type(module).__name__.endswith("ScaledWordEmbedding")
-    return is_named and hasattr(module, "scalar_embed_scale")
+    return (
+        type(module).__name__.endswith("ScaledWordEmbedding")
+        and hasattr(module, "scalar_embed_scale")
+        and module._parameters.keys() == {"weight"}
+    )
 
 
 def table_scale(module: Any) -> Tensor:

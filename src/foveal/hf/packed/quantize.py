@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from foveal.hf.packed.kinds import (
     activation_of,
@@ -15,6 +14,8 @@ from foveal.hf.packed.kinds import (
     is_gated_experts,
     is_plain_matrix,
     is_scaled_table,
+    matrix_values,
+    stored_matrix,
 )
 from foveal.hf.packed.modules import PackedExperts, forget_ties, packed_module
 from foveal.host.memory import MappedFiles, allocate_pieces
@@ -37,12 +38,19 @@ class Target(NamedTuple):
     weight: Tensor
 
 
-def quantize_model(model: Any, on_progress: Callable[[int, int], None] | None = None) -> None:
-    """Replaces the model's `targets` with int8 modules. Tied weights stay tied.
+def quantize_model(
+    model: Any,
+    on_progress: Callable[[int, int], None] | None = None,
+    waiting: list[Target] | None = None,
+    label: str = "int8",
+) -> None:
+    """Replaces modules with those of an int8 model. Tied weights stay tied.
 
     on_progress: called after each module, with the packed bytes so far and their total
+    waiting: some of the model's `targets`, in place of all. It is emptied.
     """
-    waiting = [x for x in targets(model) if x.weight.ndim == 3 or _format(x.module) != "float32"]
+    waiting = targets(model) if waiting is None else waiting
+    waiting[:] = [x for x in waiting if x.weight.ndim == 3 or _format(x.module) != "float32"]
     # Experts lie apart from the rest, so that offloading them gives their memory back.
     pieces = allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 2})
     pieces |= allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 3})
@@ -60,7 +68,7 @@ def quantize_model(model: Any, on_progress: Callable[[int, int], None] | None = 
         else:
             if key not in done:
                 done[key] = _pack_matrix(module, free[key], files)
-            model.set_submodule(path, packed_module(module, done[key], "int8"))
+            model.set_submodule(path, packed_module(module, done[key], label))
         packed[key] = free[key].nbytes
         if on_progress is not None:
             on_progress(sum(packed.values()), total)
@@ -130,21 +138,16 @@ def _key(target: Target) -> tuple[int, str]:
     return id(target.weight), _format(target.module)
 
 
-def _rows(module: Any) -> Tensor:
-    weight: Tensor = module.weight.detach()
-    return weight.T if type(module) is Conv1D else weight
-
-
 def _packed_bytes(target: Target) -> int:
     if target.weight.ndim == 3:
         return len(target.weight) * int8_layout(target.module).expert_bytes
-    return packed_bytes(_format(target.module), _rows(target.module).shape)
+    return packed_bytes(_format(target.module), stored_matrix(target.module).shape)
 
 
 def _pack_matrix(module: Any, room: Tensor, files: MappedFiles) -> PackedMatrix:
-    weight, format = _rows(module), _format(module)
+    weight, format = stored_matrix(module), _format(module)
     if format == "int8":
-        quantize(weight, room)
+        quantize(matrix_values(module), room)
     else:
         source = weight.flatten().view(torch.uint8)
         for part, out in zip(source.split(_COPIED_BYTES), room.split(_COPIED_BYTES), strict=True):

@@ -20,17 +20,18 @@ from foveal.loading.int4.matrices import Matrix, find_matrices
 from foveal.loading.int4.moments import InputMoments
 from foveal.loading.int4.probes import PASSES, measure
 from foveal.loading.int4.recipe import choose_formats
+from foveal.loading.limits import context_length_of
 from foveal.ops.native import lib
 from foveal.ops.packed import quantize
 
 
 def round_to_int4(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Replaces the matrices that int8 would, and converts the other tensors to float32.
+    """Replaces the model's `targets`, and converts the other tensors to float32.
 
     `model` should be in its checkpoint's own type, so that its tensors map the file.
     """
     config = model.config.get_text_config(decoder=True)
-    ids = calibration_ids(tokenizer, getattr(config, "max_position_embeddings", None))
+    ids = calibration_ids(tokenizer, context_length_of(config))
     if ids.numel() == 0 or ids.max() >= config.vocab_size:
         raise FovealError("int4 measures the model on text, but its tokenizer does not fit it")
     # PyTorch's results depend on its thread count and the kernels' do not. So PyTorch gets one
@@ -98,8 +99,8 @@ def _round(model: Any, waiting: list[list[Matrix]]) -> None:
 
 def _rounded(matrix: Matrix, format: str, out: NDArray[np.uint8]) -> Weight:
     if format == "int8":
-        quantize(matrix.weight, torch.from_numpy(out))
+        quantize(matrix.values(), torch.from_numpy(out))
         return Weight(format, matrix.shape, out)
     moments = matrix.moments or InputMoments.uniform(matrix.shape[1])
-    blocks = round_to_blocks(matrix.weight, format, moments)
+    blocks = round_to_blocks(matrix.values(), format, moments)
     return Weight.from_blocks(format, matrix.shape, blocks, out)

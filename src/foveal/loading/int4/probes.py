@@ -118,7 +118,7 @@ class _Recorder:
         """squared_lengths: of the inputs, [tokens]. gradient: of the outputs, [tokens, outputs]"""
         moments = matrix.moments or InputMoments.uniform(matrix.shape[1])
         by_row = squared_lengths @ _finite(gradient, matrix).square()
-        by_group = by_row @ _group_energies(matrix.weight)
+        by_group = by_row @ _group_energies(matrix.values())
         matrix.sensitivity += float(by_group @ _in_groups(moments.variances).sum(-1))
         self._output_energy[matrix] = float(by_row.sum())
 
@@ -158,13 +158,13 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, anchor: Tensor, matrix: Matrix, recorder: _Recorder) -> Tensor:
         ctx.matrix, ctx.recorder = matrix, recorder
         ctx.squared_lengths = torch.linalg.vector_norm(x.float(), dim=-1).square().flatten()
-        return recorder.int8_product(matrix, x, matrix.weight)
+        return recorder.int8_product(matrix, x, matrix.values())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         matrix, recorder = ctx.matrix, ctx.recorder
         recorder.record_product(matrix, ctx.squared_lengths, gradient.flatten(0, -2))
-        return recorder.int8_product(matrix, gradient, matrix.weight.T), None, None, None
+        return recorder.int8_product(matrix, gradient, matrix.values().T), None, None, None
 
 
 def _probe_for(module: nn.Module, matrices: list[Matrix], recorder: _Recorder) -> nn.Module:
@@ -186,7 +186,8 @@ class _MatrixProbe(nn.Module):
     @property
     def weight(self) -> Tensor:
         """A float32 copy, for families that read the weight itself."""
-        return (self.matrix.weight.T if self._is_transposed else self.matrix.weight).float()
+        values = self.matrix.values()
+        return (values.T if self._is_transposed else values).float()
 
 
 class _LinearProbe(_MatrixProbe):

@@ -12,6 +12,7 @@ from foveal.loading.int4.matrices import Matrix
 ERRORS = {"q4_k": 0.487, "q5_k": 0.119, "q6_k": 0.028, "q4_0": 0.654, "q5_0": 0.161, "int8": 0.003}
 
 _NARROW_BITS, _WIDE_BITS = 4.5, 6.5625  # Of Q4_K and Q6_K.
+_MOST_GATES, _INPUTS_PER_GATE = 64, 16
 _VALUE_OR_DOWN = re.compile(
     r".*\.(v_proj|down_proj|w2|fc2|fc_out|dense_4h_to_h|mlp\.c_proj|shared_mlp\.output_linear)"
 )
@@ -57,7 +58,7 @@ def budget(matrices: Sequence[Matrix]) -> int:
     wide = {x for kind in layers.values() for i, x in enumerate(kind) if _is_wide(i, len(kind))}
     total = 0
     for matrix in matrices:
-        if _formats_for(matrix) == ["int8"]:
+        if matrix.shape[1] % block_size("q4_0")[0]:
             total += packed_bytes("int8", matrix.shape)
         else:
             bits = _WIDE_BITS if matrix.is_head or matrix.family in wide else _NARROW_BITS
@@ -73,6 +74,11 @@ def _is_wide(layer: int, layers: int) -> bool:
 
 def _formats_for(matrix: Matrix) -> list[str]:
     """From the narrowest."""
+    outputs, inputs = matrix.shape
+    # Such a matrix gives gates, as for a recurrent state's decay. It costs few bytes, and its
+    # errors add up over more tokens than were measured.
+    if outputs <= min(_MOST_GATES, inputs // _INPUTS_PER_GATE):
+        return ["int8"]
     for formats in (["q4_k", "q5_k", "q6_k"], ["q4_0", "q5_0"]):
         if matrix.shape[1] % block_size(formats[0])[0] == 0:
             return [*formats, "int8"]
