@@ -41,7 +41,9 @@ def remembering(base):
     return Handle
 
 
-HANDLES = {name: remembering(getattr(lib, name)) for name in ("Index", "Matrix", "Expert")}
+HANDLES = {
+    name: remembering(getattr(lib, name)) for name in ("Index", "Matrix", "Activation", "Expert")
+}
 
 
 def index_arguments(index, length, written=False):
@@ -128,7 +130,7 @@ class Driver:
         new = *view_arguments(index, keys), *view_arguments(index, values)
         return self._call("append", *stored, length, *new, results=1) == (1,)
 
-    def attention(self, index, length, mask, query, scale, threshold, out, exact):
+    def attention(self, index, length, mask, query, scale, threshold, out, exact, softcap, sinks):
         return self._call(
             "attention",
             *keys_arguments(index, length, mask),
@@ -137,6 +139,8 @@ class Driver:
             float(scale),
             float(threshold),
             audit(index, length, query, exact),
+            float(softcap),
+            Memory(sinks, 4 * query[1]),
             results=3,
         )
 
@@ -169,7 +173,8 @@ class Driver:
         self._call(
             "add_experts",
             len(experts),
-            *(x for expert in experts for m in expert.fields for x in matrix_arguments(m)),
+            *(x for expert in experts for m in expert.fields[:3] for x in matrix_arguments(m)),
+            *map(float, experts[0].fields[3].fields),
             count,
             Memory(rows, size),
             Memory(chosen, 8 * count * top_k),
