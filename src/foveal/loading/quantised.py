@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from transformers import FineGrainedFP8Config, PreTrainedConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from foveal.errors import FovealError
@@ -82,7 +83,7 @@ class _Fp8Loader(FineGrainedFP8HfQuantizer):
 class _KeepFp8(Fp8Dequantize):
     """Leaves a linear layer's weight in FP8, and its scales beside it. Its parent does the rest."""
 
-    def convert(
+    def convert(  # type: ignore[override]  # As its parent has it.
         self,
         input_dict: dict[str, Any],
         full_layer_name: str | None = None,
