@@ -146,6 +146,9 @@ RULES = {
 def test_the_index_keeps_its_promise_in_every_full_layer(reload, variant, changes):
     """The audit sees the modules, and the blocks must pick as many keys as they do."""
     dense, ids = varied(variant, **changes), tokens(900)
+    for name, gains in dense.named_parameters():
+        if "global_head_dim" in changes and name.endswith("q_norm.weight"):
+            gains *= 4  # At this width, flatter attention would leave no key to the codes.
     model, audit, audited = reload(dense, threshold=0.01), Audit(0.01), set()
 
     def observe(call):
@@ -165,4 +168,5 @@ def test_the_index_keeps_its_promise_in_every_full_layer(reload, variant, change
     assert audit.mean_error < 0.1
     assert (stats.exact, stats.visible) == (pytest.approx(2 * exact, rel=1e-3), 2 * visible)
     assert exact < visible
-    assert divergence(blocks, modules) < divergence(blocks, dense(ids).logits) / 10 < 1e-3
+    assert divergence(blocks, modules) < 1e-6
+    assert divergence(blocks, dense(ids).logits) < 0.01
