@@ -1,23 +1,28 @@
-"""Writes tiny models as GGUF files, in the way of llama.cpp's converter."""
+"""Writes tiny models as GGUF files, as llama.cpp's converter would, and checks how they open."""
 
 import copy
 import json
+import re
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from helpers.models import tiny
+import foveal
+from foveal.errors import FovealError
+from foveal.loading.checkpoint import Checkpoint
+from foveal.loading.opened import open_model
+from foveal.models.base import Span
+from foveal.models.native import NativeModel
 
-_SCALES = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-}
+from helpers import families
+from helpers.gguf_layouts import architecture_of, model_keys, stored_tensors, stored_vector
+from helpers.models import assert_same, divergence
+
+IDS = torch.arange(5, 45)[None]  # Longer than the tiny models' windows.
+_NOT_ROUNDED = "ffn_gate_inp|conv1d|conv.conv|ssm_norm|ssm_[ad]$|bias$"
 # The `gguf` package cannot round to these. Here is where each block has its float16 scales.
 _SCALE_OFFSETS = {
     "Q2_K": (80, 82),
@@ -33,11 +38,7 @@ _SCALE_OFFSETS = {
 def varied(family="llama", **changes):
     """A tiny model in which no two norms or biases are alike, with widths that fit blocks of 32."""
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = tiny(family, **{"vocab_size": 1024, **sizes, **changes})
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model
+    return families.varied(family, **{"vocab_size": 1024, **sizes, **changes})
 
 
 class GgufFile:
@@ -48,21 +49,23 @@ class GgufFile:
 
     def __init__(self, model, tokenizer=None, types="F32"):
         self.reference = copy.deepcopy(model)
-        config = model.config
-        self.architecture = {"mistral": "llama"}.get(config.model_type, config.model_type)
-        self.keys = {f"{self.architecture}.{key}": x for key, x in _model_keys(config).items()}
+        self.architecture = architecture_of(model.config)
+        self.keys = {f"{self.architecture}.{key}": x for key, x in model_keys(model).items()}
         self.keys |= tokenizer_keys(tokenizer) if tokenizer else {}
         self.tensors = {}  # By name: the blocks, and their type.
         choose = types if callable(types) else lambda name: types
-        for name, values, heads in self._weights():
-            is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name
-            kind = Type[choose(name) if is_matrix else "F32"]
-            blocks = _rounded(values, kind)
-            values[...] = gguf.dequantize(blocks, kind)
-            if heads:  # The two halves of a head become neighbours.
-                halves = blocks.reshape(heads, 2, -1, *blocks.shape[1:])
-                blocks = halves.swapaxes(1, 2).reshape(blocks.shape)
-            self.tensors[name] = blocks, kind
+        sources = self.reference.state_dict()
+        for name, source, places in stored_tensors(model):
+            values = sources[source].numpy().reshape(-1)
+            if places.ndim == 1 or re.search(_NOT_ROUNDED, name):
+                self.add(name, stored_vector(source, values[places], self.architecture))
+                continue
+            kind = Type[choose(name)]
+            self.tensors[name] = (blocks := _rounded(values[places], kind)), kind
+            values[places] = gguf.dequantize(blocks, kind)
+        if self.architecture == "gemma4":
+            turns = model.model.rotary_emb.full_attention_inv_freq > 0
+            self.add("rope_freqs.weight", np.where(turns, 1, 1e30))
 
     def add(self, name, values):
         self.tensors[name] = np.asarray(values, np.float32), Type.F32
@@ -82,23 +85,32 @@ class GgufFile:
         writer.close()
         return first
 
-    def _weights(self):
-        """Yields each tensor's name, a view of its values, and the heads to interleave."""
-        config = self.reference.config
-        [architecture] = [a for a, x in gguf.MODEL_ARCH_NAMES.items() if x == self.architecture]
-        names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-        heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-        for name, parameter in self.reference.named_parameters():
-            values, parts = parameter.detach().numpy(), name.split(".")
-            if parts[-1] == "gate_up_proj":
-                for part, half in zip(("gate", "up"), np.split(values, 2, 1), strict=True):
-                    yield f"blk.{parts[2]}.ffn_{part}_exps.weight", half, 0
-            elif parts[-1] == "down_proj":
-                yield f"blk.{parts[2]}.ffn_down_exps.weight", values, 0
-            else:
-                name = name.replace("router.weight", "router.layer.weight")  # As checkpoints do.
-                interleaved = 0 if "qwen" in self.architecture else heads.get(parts[-2], 0)
-                yield names.get_name(name, (".weight", ".bias")), values, interleaved
+
+def assert_runs_as(path, reference):
+    expected = reference(IDS).logits
+    assert_same(Checkpoint(str(path)).plain_model()(IDS).logits, expected)
+    model = foveal.load(path, threshold=0)
+    assert foveal.status(model).unfused_reason is None
+    assert _drift(model(IDS).logits[0], expected[0]) < 5e-3
+    native, _ = open_model(str(path), "int8").load(0)
+    assert isinstance(native, NativeModel)
+    logits = np.array(native.forward([Span(IDS[0].tolist(), native.new_cache(), IDS.shape[1])]))
+    assert _drift(torch.from_numpy(logits), expected[0]) < 5e-3
+    return model
+
+
+def _drift(logits, expected):
+    """Without the worst few tokens, which rounding may send to another expert."""
+    return np.mean(sorted(map(divergence, logits, expected))[:-4])
+
+
+def refusal(path):
+    with pytest.raises(FovealError) as caught:
+        open_model(str(path), "int8")
+    message = str(caught.value)
+    assert message.startswith(f"cannot open the model {path}: ")
+    assert "\n" not in message
+    return message
 
 
 def tokenizer_keys(tokenizer, pre="gpt-2"):
@@ -114,22 +126,6 @@ def tokenizer_keys(tokenizer, pre="gpt-2"):
         "tokenizer.ggml.eos_token_id": tokenizer.eos_token_id,
         "tokenizer.ggml.padding_token_id": tokenizer.pad_token_id,
         "tokenizer.chat_template": tokenizer.chat_template,
-    }
-
-
-def _model_keys(config):
-    return {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-        **{key: getattr(config, field) for key, field in _SCALES.items() if hasattr(config, field)},
     }
 
 

@@ -41,6 +41,7 @@ class GenerationSettings:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()
     # For rare settings. From a prompt, the longest answer and a temperature, it makes one function
     # that applies all of the checkpoint's settings and that temperature.
     processors: Callable[[Sequence[int], int, float], LogitsFunction] | None = None
@@ -58,6 +59,7 @@ class GenerationSettings:
             top_p=self.top_p,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
+            logit_bias=dict.fromkeys(self.suppress_tokens, -math.inf),
         )
 
 

@@ -7,14 +7,11 @@ from transformers import AutoModelForCausalLM
 
 import foveal
 from foveal.errors import FovealError
-from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
-from foveal.models.base import Span
 
-from helpers.gguf_files import GgufFile, varied
-from helpers.models import assert_same, divergence
+from helpers.gguf_files import IDS, GgufFile, assert_runs_as, varied
+from helpers.models import assert_same
 
-IDS = torch.arange(5, 45)[None]
 TYPES = [
     "F32",
     "F16",
@@ -33,36 +30,6 @@ TYPES = [
     "IQ4_XS",
     "MXFP4",
 ]
-MODELS = {
-    "llama": ("llama", {}),
-    "tied": ("llama", {"tie_word_embeddings": True}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"head_dim": 32}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "granite": ("granite", {}),
-    "granitemoe": ("granitemoe", {}),
-}
-
-
-def assert_runs_as(path, reference):
-    expected = reference(IDS).logits
-    assert_same(Checkpoint(str(path)).plain_model()(IDS).logits, expected)
-    model = foveal.load(path, threshold=0)
-    assert foveal.status(model).unfused_reason is None
-    assert divergence(model(IDS).logits, expected) < 5e-3
-    native, _ = open_model(str(path), "int8").load(0)
-    logits = np.array(native.forward([Span(IDS[0].tolist(), native.new_cache(), IDS.shape[1])]))
-    assert divergence(torch.from_numpy(logits)[None], expected) < 5e-3
-    return model
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_each_architecture(name, words, path):
-    family, changes = MODELS[name]
-    mixed = {"attn_q": "Q4_1", "attn_k": "F16", "attn_v": "Q8_0", "ffn_up_exps": "Q5_0"}
-    file = GgufFile(varied(family, **changes), words, lambda x: mixed.get(x.split(".")[-2], "Q4_0"))
-    assert_runs_as(file.write(path), file.reference)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -14,16 +14,7 @@ from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.gguf.header import read_header
 from foveal.loading.opened import open_model
 
-from helpers.gguf_files import GgufFile, varied
-
-
-def refusal(path):
-    with pytest.raises(FovealError) as caught:
-        open_model(str(path), "int8")
-    message = str(caught.value)
-    assert message.startswith(f"cannot open the model {path}: ")
-    assert "\n" not in message
-    return message
+from helpers.gguf_files import GgufFile, refusal, varied
 
 
 @pytest.mark.parametrize(
@@ -34,7 +25,7 @@ def refusal(path):
         ("llama.attn_logit_softcapping", 30.0),
         ("llama.pooling_type", 1),
         ("llama.attention.causal", False),
-        ("llama.attention.sliding_window", 64),
+        ("llama.attention.sliding_window", -1),
         ("llama.attention.head_count_kv", [2, 4]),
         ("llama.attention.head_count_kv", 3),
         ("llama.attention.head_count", 0),
@@ -51,7 +42,7 @@ def refusal(path):
         ("llama.rope.scaling.type", "dynamic"),
         ("llama.rope.scaling.attn_factor", 0.9),
         ("general.sampling.top_p", 1.5),
-        ("tokenizer.ggml.suppress_tokens", [5]),
+        ("tokenizer.ggml.suppress_tokens", "a"),
         ("tokenizer.ggml.remove_extra_whitespaces", True),
         ("tokenizer.ggml.add_space_prefix", True),
         ("tokenizer.ggml.add_cls_token", True),
@@ -92,8 +83,8 @@ def test_a_yarn_factor_with_two_meanings(file, path):
 
 
 def test_an_architecture(file, path):
-    file.architecture = "gemma3"
-    assert "the architecture 'gemma3'" in refusal(file.write(path))
+    file.architecture = "gemma3n"
+    assert "the architecture 'gemma3n'" in refusal(file.write(path))
 
 
 def test_granite_without_rope(words, path):

@@ -3,14 +3,17 @@
 import io
 import json
 
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, GemmaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import foveal
+from foveal.engine.sampling import Sampler
+from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.text.chat import encode_chat
 
@@ -18,12 +21,13 @@ from helpers.gguf_files import GgufFile, tokenizer_keys, varied
 from helpers.models import SMOL
 from helpers.text import prose
 
+NO_TABLE = {"gemma4_text": {"hidden_size_per_layer_input": 0}}
 TEXTS = [
     "",
     " ",
     "  Two spaces,\tthen\r\n\r\n  lines \n",
     "I'VE said he's 4 ½, in   1234567 or\n\n3.14/x!!\n/",
-    "cafe\u0301 café camelCase HTTPServer 天气 нещо 🦙",
+    "cafe\u0301 café camelCase HTTPServer 天气 нещо हिन्दी 🦙",
     prose(2000),
 ]
 
@@ -68,9 +72,9 @@ def words_of(backend, text):
     return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
 
-@pytest.mark.parametrize("pre", ["qwen2", "llama-bpe"])
+@pytest.mark.parametrize("pre", ["qwen2", "qwen35", "llama-bpe"])
 def test_rules_cut_as_those_of_transformers(pre, file, path):
-    original = Qwen2Tokenizer().backend_tokenizer
+    original = (Qwen3_5Tokenizer if pre == "qwen35" else Qwen2Tokenizer)().backend_tokenizer
     if pre == "llama-bpe":
         pattern = tokenizers.Regex(TikTokenConverter().pattern)
         original.normalizer = None
@@ -145,3 +149,87 @@ def test_kinds_of_tokens_and_where_an_answer_ends(words, path):
     assert opened.tokenizer.piece(1028) is None
     assert sorted(opened.load(0)[1].stop_tokens) == [0, words.eos_token_id, 1025, 1026]
     assert foveal.load_tokenizer(path).chat_template["tool_use"] == "tools"
+
+
+def with_tokens(family, words, extra):
+    """A file of that family, with further tokens of the given types from id 1024 on."""
+    file = GgufFile(varied(family, vocab_size=1040, **NO_TABLE.get(family, {})), words)
+    file.keys["tokenizer.ggml.tokens"] += list(extra)
+    file.keys["tokenizer.ggml.token_type"] += list(extra.values())
+    return file
+
+
+@pytest.mark.parametrize(
+    ("family", "stops"),
+    [
+        ("llama", []),
+        ("phi3", ["<|end|>"]),
+        ("gpt_oss", ["<|return|>", "<|call|>"]),  # <|end|> closes its reasoning.
+        ("gemma2", ["<end_of_turn>"]),
+        ("gemma4_text", ["<turn|>", "<|tool_response>"]),
+    ],
+)
+def test_end_tokens_of_a_family(family, stops, words, path):
+    texts = ["<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>"]
+    with_tokens(family, words, dict.fromkeys(texts, 3)).write(path)
+    expected = [words.eos_token_id, *(1024 + texts.index(x) for x in stops)]
+    assert Checkpoint(str(path)).config.eos_token_id == expected
+
+
+def test_suppressed_tokens_are_never_chosen(file, path):
+    file.keys["tokenizer.ggml.suppress_tokens"] = [5, 9, 4000]
+    file.write(path)
+    logits = np.zeros(1024, np.float32)
+    logits[[5, 9, 7]] = 3, 2, 1
+    for _ in ("cold", "warm"):
+        _, settings = open_model(str(path), "int8").load(0)
+        assert settings.processors is None  # With any, the model would not be prepared.
+        assert Sampler(settings.sampling([1], 1, 0, None), [1]).choose(logits) == 7
+
+
+def test_smollm3_takes_whole_words_as_llama3_does(words, path):
+    file = with_tokens("smollm3", words, {"zqzq": 1})
+    file.keys["tokenizer.ggml.pre"] = "smaug-bpe"
+    assert foveal.load_tokenizer(file.write(path)).encode("zqzq") == [1024]
+
+
+def test_gpt_4o_cuts_by_case(file, path):
+    file.keys["tokenizer.ggml.pre"] = "gpt-4o"
+    backend = foveal.load_tokenizer(file.write(path)).backend_tokenizer
+    expected = ["I'VE", "Ġcamel", "Case's", "Ġ", "123", "4", "!Ċ/", "x"]
+    assert words_of(backend, "I'VE camelCase's 1234!\n/x") == expected
+
+
+def test_gemma4s_tokenizer(path):
+    controls = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|channel>"]
+    pieces = [*controls, *(f"<0x{x:02X}>" for x in range(256)), *"▁\nthea"]
+    merges = [("\n", "\n"), ("h", "e"), ("t", "h"), ("▁", "t"), ("▁t", "he"), ("▁", "▁")]
+    pieces += sorted(map("".join, merges))  # So ids say nothing of the merges' order.
+    original = GemmaTokenizer({x: n for n, x in enumerate(pieces)}, merges)
+    file = GgufFile(varied("gemma4_text", **NO_TABLE["gemma4_text"]))
+    file.keys |= {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": pieces,
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.token_type": [3] * 5 + [4] + [6] * 256 + [1] * 12,
+        "tokenizer.ggml.bos_token_id": 2,
+    }
+    ours = foveal.load_tokenizer(file.write(path))
+    for text in TEXTS:
+        assert ours.encode(text) == [2, *original.encode(text, add_special_tokens=False)]
+        assert ours.decode(ours.encode(f"<|channel>{text}"), skip_special_tokens=True) == text
+
+
+def test_phi3s_markers_swallow_white_space(path):
+    pieces = ["<unk>", "<s>", "</s>", "<|user|>", "▁a", "▁", "a", "\n"]
+    found = []
+    for family in ("phi3", "llama"):
+        file = GgufFile(varied(family))
+        file.keys |= {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": pieces,
+            "tokenizer.ggml.scores": [0.0] * len(pieces),
+            "tokenizer.ggml.token_type": [2, 3, 3, 3] + [1] * 4,
+        }
+        found.append(foveal.load_tokenizer(file.write(path)).encode("<|user|>\na"))
+    assert found == [[1, 3, 4], [1, 3, 5, 7, 6]]

@@ -32,10 +32,13 @@ def settings_of(model: Any) -> GenerationSettings:
         for name, value in vars(config).items()
         if name in known and value not in (None, defaults.get(name)) and not name.startswith("_")
     }
+    size = model.config.get_text_config(decoder=True).vocab_size
+    suppressed = tuple(token for token in chosen.pop("suppress_tokens", ()) if 0 <= token < size)
     if chosen.keys() - _IGNORED - set(_SAMPLER_SETTINGS):
         return GenerationSettings(stops, processors=partial(_processors, model))
     values = defaults | chosen
-    return GenerationSettings(stops, **{k: values[k] for k in _SAMPLER_SETTINGS if k in values})
+    sampling = {k: values[k] for k in _SAMPLER_SETTINGS if k in values}
+    return GenerationSettings(stops, suppress_tokens=suppressed, **sampling)
 
 
 def _processors(

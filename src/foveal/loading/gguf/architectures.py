@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from foveal.loading.gguf import fields, places
 from foveal.loading.gguf.sheet import Fields, Sheet
+from foveal.loading.gguf.splitting import SPLITTING_RULES, SplittingRule
 
 _MLP = {"intermediate_size": "feed_forward_length"}
 _DENSE = {"expert_count": 0, "expert_used_count": 0}
@@ -41,7 +42,7 @@ class Architecture:
     offsets_gains: bool = False
 
     # From a splitting rule that the converter names by mistake to the original tokenizer's.
-    splitting: Mapping[str, str] = field(default_factory=dict)
+    splitting: Mapping[str, SplittingRule] = field(default_factory=dict)
     end_tokens: tuple[str, ...] = ()  # Those that end an answer in this family alone.
     control_tokens: tuple[str, ...] = ()  # Those that the converter marks as ordinary added ones.
     # Whether, in a SentencePiece vocabulary, a chat's markers swallow the white space after them.
@@ -85,7 +86,7 @@ _GRANITE = replace(
     fixed={**_DENSE, "rope.scaling.finetuned": True},  # In Granite, false turns RoPE off.
     # Dense Granite 4.0 keeps the sizes of layers that it does not have.
     harmless=("ssm.*", "expert_shared_feed_forward_length"),
-    splitting={"refact": "gpt-2"},  # Granite 3 does not cut before each digit.
+    splitting={"refact": SPLITTING_RULES["gpt-2"]},  # Granite 3 does not cut at each digit.
 )
 _GRANITE4 = replace(
     _GRANITE,
@@ -216,5 +217,10 @@ ARCHITECTURES = {
         other_fields=fields.qwen3_moe,
         fixed={"expert_shared_feed_forward_length": 0},
     ),
-    "smollm3": replace(_LLAMA, model_type="smollm3", other_fields=fields.smollm3),
+    "smollm3": replace(
+        _LLAMA,
+        model_type="smollm3",
+        other_fields=fields.smollm3,
+        splitting={"smaug-bpe": replace(SPLITTING_RULES["llama-bpe"], add_bos=False)},
+    ),
 }

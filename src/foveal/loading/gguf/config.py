@@ -36,7 +36,7 @@ def model_config(contents: Contents) -> PreTrainedConfig:
     for flag, start in architecture.bias_flags.items():
         fields[flag] = any(f".{start}" in bias for bias in biases)
     fields |= architecture.other_fields(Sheet(keys, contents, fields))
-    keys.refuse_unread(*_HARMLESS, *architecture.harmless)
+    keys.refuse_unread(*_HARMLESS, *architecture.harmless, *architecture.defaults)
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config: PreTrainedConfig = AutoConfig.for_model(architecture.model_type, **fields, **no_tokens)
     return config
@@ -58,6 +58,8 @@ def generation_config(contents: Contents) -> GenerationConfig:
         fields["do_sample"] = True
     if "penalty_repeat" in keys:
         fields["repetition_penalty"] = keys.positive("penalty_repeat")
+    if "suppress_tokens" in (vocabulary := contents.keys("tokenizer.ggml.")):
+        fields["suppress_tokens"] = list(map(int, vocabulary.numbers("suppress_tokens")))
     return GenerationConfig(**fields)
 
 

@@ -101,9 +101,9 @@ def lfm2_moe(sheet: Sheet) -> Fields:
 
 
 def granite4(sheet: Sheet) -> Fields:
-    keys, known = sheet.keys, sheet.known
+    keys, known, types = sheet.keys, sheet.known, sheet.mixers(LINEAR)
     found = plain(sheet) | {
-        "layer_types": sheet.mixers(LINEAR),
+        "layer_types": types,
         "position_embedding_type": "rope"
         if keys.get("rope.scaling.finetuned", bool, True)
         else None,
@@ -113,7 +113,7 @@ def granite4(sheet: Sheet) -> Fields:
         "num_local_experts": known.get("num_local_experts", 0),
         "num_experts_per_tok": known.get("num_experts_per_tok", 0),
     }
-    if LINEAR not in found["layer_types"]:
+    if LINEAR not in types:
         return found | {"mamba_n_heads": 1}  # The config checks it even then.
     groups = keys.size("ssm.group_count")
     heads = groups * sheet.quotient("ssm.time_step_rank", groups)

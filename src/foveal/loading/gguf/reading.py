@@ -19,12 +19,12 @@ class Part:
 
     tensor: StoredTensor
     shape: Shape  # Of the whole, with the axes of length 1 that files drop or add.
-    rows: slice
+    rows: range
     axis: int = 0  # Of the rows.
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.nbytes * (self.rows.stop - self.rows.start) // self.shape[self.axis]
+        return self.tensor.nbytes * len(self.rows) // self.shape[self.axis]
 
     def read(self, as_floats: bool) -> Array:
         whole = self.tensor.read()
@@ -32,7 +32,8 @@ class Part:
             whole = gguf.dequantize(whole, self.tensor.type).reshape(self.shape)
         else:
             whole = whole.reshape(*self.shape[:-1], -1)
-        return whole[:, self.rows] if self.axis else whole[self.rows]
+        rows = slice(self.rows.start, self.rows.stop)
+        return whole[:, rows] if self.axis else whole[rows]
 
 
 @dataclass(frozen=True)

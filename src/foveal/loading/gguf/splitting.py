@@ -47,7 +47,9 @@ _RULES = {
     ("qwen2", "deepseek-r1-qwen"): SplittingRule((_gpt4(r"\p{N}"),), nfc=True),
     ("qwen35",): SplittingRule((_gpt4(r"\p{N}", r"\p{L}\p{M}"),), nfc=True),
     ("tekken", "pixtral"): SplittingRule((_by_case(r"\p{N}"),), whole_words=True, add_bos=True),
-    ("gpt-4o",): SplittingRule((_by_case(r"\p{N}{1,3}", f"(?i:{_CONTRACTION})?"),)),
+    ("gpt-4o",): SplittingRule(
+        (_by_case(r"\p{N}{1,3}", f"(?i:{_CONTRACTION})?"),), whole_words=True
+    ),
     ("deepseek-coder",): SplittingRule(_DEEPSEEK_CODER),
 }
 

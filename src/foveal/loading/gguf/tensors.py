@@ -126,7 +126,7 @@ def _part(contents: Contents, name: str, shapes: dict[str, Shape], axis: int) ->
             f"{list(shape)}"
         )
     start = sum(sizes[: names.index(name)])
-    return Part(tensor, shape, slice(start, start + shapes[name][axis]), axis)
+    return Part(tensor, shape, range(start, start + shapes[name][axis]), axis)
 
 
 def _is_idle(name: str, config: Any) -> bool:

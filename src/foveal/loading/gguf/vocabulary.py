@@ -25,6 +25,7 @@ _END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<
 _NOT_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
 _HARMLESS = (
     *("ggml.*_token_id", "ggml.*_token_ids"),  # `special_ids` reads those that matter.
+    "ggml.suppress_tokens",  # The generation config takes them.
     *("ggml.token_type_count", "ggml.clean_spaces", "chat_templates"),
     # Each kind of tokenizer ignores those of these that belong to the other.
     *("ggml.pre", "ggml.scores", "ggml.merges"),
@@ -155,13 +156,11 @@ def _byte_level(
 ) -> tuple[Tokenizer, bool]:
     """Returns the tokenizer, and whether its kind starts a text with BOS."""
     name = keys.get("ggml.pre", str, "default")  # Early files name none.
-    name = architecture.splitting.get(name, name)
-    if name not in SPLITTING_RULES:
+    if (rule := architecture.splitting.get(name, SPLITTING_RULES.get(name))) is None:
         raise FovealError(
             f"the splitting rule {name!r} (tokenizer.ggml.pre) is not one that Foveal knows "
             f"({', '.join(SPLITTING_RULES)}); give the original transformers model"
         )
-    rule = SPLITTING_RULES[name]
     backend = Tokenizer(BPE(vocabulary.ids, vocabulary.merges(), ignore_merges=rule.whole_words))
     if keys.get("ggml.normalizer.nfc", bool, rule.nfc):
         backend.normalizer = normalizers.NFC()
