@@ -94,7 +94,9 @@ void run(Request& r) {
     const Tensor query = r.tensor(), out = r.tensor();
     const double scale = r.real(), threshold = r.real();
     bool* exact = r.array<bool>();
-    *r.array<Counts>() = attention({{keys, query, float(scale), float(threshold), out, exact}});
+    const ScoreRules rules{0, float(r.real()), r.array<float>()};
+    *r.array<Counts>() =
+        attention({{keys, query, float(scale), float(threshold), out, exact, rules}});
   } else if (operation == "search") {
     const Keys keys = r.keys();
     const Tensor query = r.tensor();
@@ -122,6 +124,8 @@ void run(Request& r) {
   } else if (operation == "add_experts") {
     Experts experts(r.integer());
     for (Expert& expert : experts) expert = {r.matrix(), r.matrix(), r.matrix()};
+    const Activation activation{float(r.real()), float(r.real()), float(r.real()), float(r.real())};
+    for (Expert& expert : experts) expert.activation = activation;
     Workspace memory;
     const Inputs inputs({experts[0].gate, experts[0].up}, r.integer(), memory);
     inputs.set_all(r.array<float>());
