@@ -87,6 +87,7 @@ def test_a_cache_that_forgets_passes_between_paths_copies_and_files(
         )
 
     add(cache, 0, 10)
+    assert all(x.dtype == torch.float32 for x in cache.layers if getattr(x, "is_sliding", False))
     add(cache, 10, 150, output_hidden_states=True)
     add(cache, 150, 160)
     copied = copy.deepcopy(cache)
