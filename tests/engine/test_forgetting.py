@@ -146,6 +146,14 @@ def test_a_budgets_one_snapshot_is_at_the_documents_end_after_a_short_question(r
     assert cached == [0, 300]
 
 
+def test_the_one_snapshot_of_a_budget_follows_documents_that_grow(loaded, tmp_path):
+    engine, documents = engine_for(loaded, memory=900_000, folder=tmp_path), text(900)
+    prompts = [
+        (end, [*documents[:end], n, *text(600)]) for end, n in [(300, 1), (900, 0), (900, 1)]
+    ]
+    assert [answer(engine, x, branch_point=end)[1] for end, x in prompts] == [0, 300, 900]
+
+
 def test_memory_beside_the_index_is_bounded(loaded):
     model = native(loaded)
     sequence, sizes = SoloSequence(model), []

@@ -19,8 +19,11 @@ class ModelCache(Protocol):
     def __len__(self) -> int:
         """The tokens that it holds."""
 
-    def snapshot(self) -> None:
-        """Makes the present length reachable. Only the first and the latest few are kept."""
+    def snapshot(self, as_first: bool = False) -> None:
+        """Makes the present length reachable. Only the first and the latest few are kept.
+
+        as_first: drops the earlier ones, so that this one stays
+        """
 
     def reachable(self, length: int) -> int:
         """The longest length, up to this one, that `truncate` takes. It may be 0."""

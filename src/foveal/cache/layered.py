@@ -115,9 +115,10 @@ class LayeredCache:
         own.advance_to(self.length)
         return own.index
 
-    def snapshot(self) -> None:
-        if self.forgets and self.length and self.length not in self._snapshots:
-            first, *later = *self._snapshots, self.length
+    def snapshot(self, as_first: bool = False) -> None:
+        if self.forgets and self.length:
+            earlier = [] if as_first else [n for n in self._snapshots if n < self.length]
+            first, *later = *earlier, self.length
             self._keep([first, *later[max(len(later) + 1 - self._max_snapshots, 0) :]])
 
     def reachable(self, length: int) -> int:

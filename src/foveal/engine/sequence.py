@@ -33,6 +33,7 @@ class SequenceState:
         self._peak_length = 0
         self._is_long = False  # Whether the keys have LongRoPE's frequencies for long texts.
         self._snapshot_at: Sequence[int] = ()
+        self._branch_point: int | None = None
         self._save_at: Sequence[int] = ()  # Those of the snapshots that the store gets too.
         self._match: PrefixMatch | None = None
 
@@ -134,9 +135,9 @@ class SequenceState:
         else:  # Wherever a question of up to a chunk begins, one of these lies shortly before it.
             last_chunk = end // CHUNK_TOKENS * CHUNK_TOKENS
             self._save_at = [last_chunk - CHUNK_TOKENS, last_chunk]
-        # None comes before a known branch point, since a budget keeps only the first.
         before_rewritten = max(whole_blocks(end - _REWRITTEN_TOKENS), branch_point or 0)
         self._snapshot_at = [*self._save_at, before_rewritten, end]
+        self._branch_point = branch_point
 
     def _restore(self) -> None:
         if self._store is None or self._match is None:
@@ -150,7 +151,7 @@ class SequenceState:
     def _save(self) -> None:
         length = len(self.ids)
         if length in self._snapshot_at:
-            self.cache.snapshot()
+            self.cache.snapshot(as_first=length == self._branch_point)
         segment_tokens = _FORGETFUL_SEGMENT_TOKENS if self.cache.forgets else CHUNK_TOKENS
         is_due = length in self._save_at or length % segment_tokens == 0 or self.is_prefilled
         if is_due and self._store is not None and self._match is not None:

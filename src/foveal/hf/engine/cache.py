@@ -43,10 +43,12 @@ class TransformersCache:
         self._length, self._is_torn = length, False
 
     @torch.inference_mode()
-    def snapshot(self) -> None:
+    def snapshot(self, as_first: bool = False) -> None:
         if self.forgets and all(x.length != self._length for x in self._snapshots):
             self._snapshots.append(Snapshot(self.inner))
             del self._snapshots[1:-RECENT_SNAPSHOTS]
+        if as_first:
+            del self._snapshots[:-1]
 
     def reachable(self, length: int) -> int:
         if not self.forgets or (self._length <= length and not self._is_torn):
