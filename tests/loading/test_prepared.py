@@ -20,9 +20,11 @@ from foveal.host.digest import digest
 from foveal.loading import progress
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
+from foveal.models.families import FAMILIES
 from foveal.models.native import NativeModel
 from foveal.text.chat import encode_chat
 
+from helpers.families import varied
 from helpers.models import divergence
 
 IDS = torch.arange(5, 45)[None]
@@ -33,12 +35,13 @@ def change_json(file, **changes):
 
 
 def dense_logits(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")(IDS).logits
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "granitemoe"])
-def test_later_runs_give_the_first_runs_bits(save_tiny, family, logits, loads):
-    folder = save_tiny(family, tie_word_embeddings=family != "llama")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_later_runs_give_the_first_runs_bits(small_folder, tmp_path, family, logits, loads):
+    folder = shutil.copytree(small_folder, tmp_path / "source")  # For its tokenizer.
+    varied(family, tie_word_embeddings=family != "llama").save_pretrained(folder)
     first = logits(folder)
     np.testing.assert_array_equal(logits(folder), first)
     assert len(loads) == 1

@@ -82,7 +82,7 @@ def read_model(folder: Path, origin: Origin, verify_weights: bool = True) -> Pre
 
     # This thread parses the tokenizer while others check the weights.
     for_each(lambda task: task(), [parse, *checks] if verify_weights else [parse])
-    generation = {
+    generation: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in fields["generation"].items()
     }
     return PreparedModel(
