@@ -45,8 +45,8 @@ def test_a_damaged_kernel_shows(report, monkeypatch):
     sound = json.loads(report("--json", "--weights", "float32").out)
     attention = lib.attention
 
-    def damaged(index, length, mask, query, scale, threshold, out, exact):
-        counts = attention(index, length, mask, query, scale, 1.0, out, exact)
+    def damaged(index, length, mask, query, scale, threshold, out, *rest):
+        counts = attention(index, length, mask, query, scale, 1.0, out, *rest)
         ctypes.memset(out[0], 0, 4 * out[1] * out[2] * 16 // 2)
         return counts
 

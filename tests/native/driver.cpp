@@ -8,8 +8,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "attention.h"
 #include "experts.h"
-#include "ops.h"
 
 namespace {
 
