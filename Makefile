@@ -8,7 +8,8 @@ EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --ed
 # Most tests keep one core busy, so two run at once, with idle threads asleep instead of spinning.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install test test-slow test-triton demo lint format sanitize sanitize-threads cross clean
+.PHONY: install test test-slow test-triton demo lint format sanitize sanitize-memory sanitize-threads \
+	cross cross-builds clean
 
 install: $(VENV)/.installed
 
@@ -50,6 +51,8 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
 
+sanitize: sanitize-memory sanitize-threads
+
 # The thread pool's tests under ThreadSanitizer, which cannot start if addresses are very random.
 sanitize-threads: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/cmake -S . -B build/tsan -G Ninja --log-level=WARNING \
@@ -58,19 +61,22 @@ sanitize-threads: $(VENV)/.tools
 	setarch --addr-no-randomize build/tsan/tests/native/pool_test
 
 # The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux.
-sanitize: install sanitize-threads
+sanitize-memory: install
 	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps --upgrade . \
 		--target build/asan/site -Cbuild-dir=build/asan/native -Cinstall.strip=false \
 		-Ccmake.define.FOVEAL_SANITIZE=address
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site \
 		tests/ops tests/hf/test_fused.py tests/memory/test_experts.py tests/memory/test_forecast.py \
-		tests/models/test_native.py -m "not pretrained"
+		tests/models/test_native.py tests/engine/test_forgetting.py -m "not pretrained"
 
 # The kernels from other compilers, and for Arm in an emulator. Needs Linux on x86-64, and Debian's
 # g++-aarch64-linux-gnu, clang and qemu-user or their like.
-cross: install
+cross: install cross-builds
 	VENV=$(VENV) .ci/cross
+
+cross-builds: $(VENV)/.tools
+	VENV=$(VENV) .ci/cross-builds
 
 clean:
 	rm -rf $(VENV) build dist
