@@ -113,7 +113,7 @@ def main() -> None:
     source = open_model(args.model, "int8")
     ids = source.tokenizer.encode_in_full(reference_text(), add_special=True).ids
     config = source.load(DEFAULT_THRESHOLD)[0].config
-    row = 4 * config["head_dim"] * config["num_key_value_heads"] * config["num_hidden_layers"]
+    row = 4 * sum(a * b for a, b in zip(config["head_dims"], config["kv_heads"], strict=True))
     whole, text = row * args.tokens, ids[: args.tokens]
     budget = int(args.share * whole)
     # In another process, so that this one's memory is that of opening.
