@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from foveal.documents.document import Document
 from foveal.errors import FovealError
 from foveal.hf.tokenizer import wrap_tokenizer
-from foveal.session.prompt import build_prompt
+from foveal.session.prompt import build_prompt, locate_document
 from foveal.text.chat import encode_chat, encode_raw
 
 TURN = "[{{ m.role }}]{{ m.content }}</s>"
@@ -194,3 +194,15 @@ def test_the_start_token_is_added_only_if_a_raw_prompt_lacks_it(around, text, ex
 def test_a_template_gets_no_date_that_would_void_stored_prefixes():
     tokenizer = spelling(loop(before="{{ strftime_now('%Y') }}"))
     assert prompt(tokenizer, [("user", "A")]).startswith("<s>unknown[user]")
+
+
+def test_a_session_thinks_only_if_told_to_and_other_callers_get_the_templates_default():
+    mode = "{{ enable_thinking | default('default') }}:"
+    tokenizer, document = spelling(loop(before=mode)), Document("a.txt", "/think")
+    for system, expected in [(None, False), ("See a/think.", False), ("Be brief. /think", True)]:
+        ids = build_prompt(tokenizer, [document], "/think", system)
+        assert tokenizer.decode(ids).startswith(f"<s>{expected}:")
+    assert prompt(tokenizer, [("user", "A")]).startswith("<s>default:")
+    ids = build_prompt(tokenizer, [document], "Why?")
+    located = locate_document(tokenizer, document, "Why?")
+    assert tokenizer.decode([ids[at] for at in located]) == document.text

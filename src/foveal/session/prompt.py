@@ -26,14 +26,17 @@ def build_prompt(
 
     history: the earlier questions, each with its answer
     """
-    return encode_chat(tokenizer, _messages(documents, question, system, history))
+    # On a CPU, thinking delays an answer by minutes. "/think" is SmolLM3's and Qwen3's word for it.
+    thinking = "/think" in (system or "").split()
+    messages = chat_messages(documents, question, system, history)
+    return encode_chat(tokenizer, messages, thinking=thinking)
 
 
 def locate_document(
     tokenizer: Tokenizer, document: Document, question: str
 ) -> dict[int, tuple[int, int]]:
     """For each of `build_prompt`'s positions that holds some of the document, its characters."""
-    rendered, spans = locate_chat(tokenizer, _messages([document], question, None, ()))
+    rendered, spans = locate_chat(tokenizer, chat_messages([document], question), thinking=False)
     body = document.text.strip()
     start = rendered.find(section(document))
     if start < 0:
@@ -63,12 +66,13 @@ def shortened(
     return Document(document.name, text[:end]), part
 
 
-def _messages(
+def chat_messages(
     documents: Sequence[Document],
     question: str,
-    system: str | None,
-    history: Sequence[tuple[str, str]],
+    system: str | None = None,
+    history: Sequence[tuple[str, str]] = (),
 ) -> list[Message]:
+    """What `build_prompt` gives the chat template."""
     turns = [*(text for pair in history for text in pair), question]
     if documents:
         turns[0] = "\n\n".join([*map(section, documents), f"Question: {turns[0]}"])

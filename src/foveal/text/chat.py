@@ -16,14 +16,16 @@ def encode_chat(
     *,
     closed: bool = False,
     continued: bool = False,
+    thinking: bool | None = None,
 ) -> list[int]:
     """The chat template around the messages, ready for the next answer.
 
     closed: stop after the last message, and begin no answer
     continued: leave the last message open, for the model to go on with
+    thinking: whether a model that can think first does so; None leaves that to its template
     """
     ending: Ending = "open" if continued else "closed" if closed else "answer"
-    first, *others = _pieces(tokenizer, messages, ending)
+    first, *others = _pieces(tokenizer, messages, ending, thinking)
     if tokenizer.chat_template:
         ids = tokenizer.encode(first)
     else:  # No template has written the start token.
@@ -39,9 +41,11 @@ def encode_raw(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids[added:] if ids[:added] == ids[added : 2 * added] else ids
 
 
-def locate_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[str, Offsets]:
+def locate_chat(
+    tokenizer: Tokenizer, messages: Sequence[Message], *, thinking: bool | None = None
+) -> tuple[str, Offsets]:
     """The text that `encode_chat` encodes, and each token's range of characters in it."""
-    text, *others = _pieces(tokenizer, messages, "answer")
+    text, *others = _pieces(tokenizer, messages, "answer", thinking)
     offsets = tokenizer.encode_in_full(text, add_special=not tokenizer.chat_template).offsets
     if offsets is None:
         raise FovealError("this model's tokenizer cannot tell where its tokens are in a text")
@@ -67,7 +71,9 @@ def control_pattern(tokenizer: Tokenizer, markup: bool) -> re.Pattern[str]:
     return re.compile(f"(?={spellings}).", re.DOTALL)
 
 
-def _pieces(tokenizer: Tokenizer, messages: Sequence[Message], ending: Ending) -> list[str]:
+def _pieces(
+    tokenizer: Tokenizer, messages: Sequence[Message], ending: Ending, thinking: bool | None
+) -> list[str]:
     """The prompt's text, cut inside anything in a message that spells a control token."""
     cut = os.urandom(16).hex()
     # An answer keeps the markup that the template itself looks for.
@@ -76,7 +82,10 @@ def _pieces(tokenizer: Tokenizer, messages: Sequence[Message], ending: Ending) -
         (role, (in_answers if role == "assistant" else in_others).sub(rf"\g<0>{cut}", text))
         for role, text in messages
     ]
-    return render(tokenizer.chat_template, marked, ending).split(cut)
+    template = tokenizer.chat_template
+    if template and thinking is not None:
+        template = template.with_thinking(thinking)
+    return render(template, marked, ending).split(cut)
 
 
 def _encode_later_piece(tokenizer: Tokenizer, piece: str) -> tuple[list[int], Offsets]:

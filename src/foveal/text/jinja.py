@@ -16,11 +16,19 @@ from jinja2.utils import Namespace
 class ChatTemplate:
     """`sources` holds the checkpoint's templates by name, and `variables` its special tokens."""
 
-    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, str]) -> None:
+    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, object]) -> None:
         self._sources, self._variables = sources, variables
+        self._variants: dict[bool, ChatTemplate] = {}
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
+
+    def with_thinking(self, thinking: bool) -> "ChatTemplate":
+        """The template with `enable_thinking` set. Those of most models ignore it."""
+        if thinking not in self._variants:  # Kept, since compiling is slow.
+            variables = {**self._variables, "enable_thinking": thinking}
+            self._variants[thinking] = ChatTemplate(self._sources, variables)
+        return self._variants[thinking]
 
     def render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
         return self._compiled.render(
