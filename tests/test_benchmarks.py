@@ -1,5 +1,7 @@
 """Each benchmark at a tiny size, with a value that faulty code would get wrong. None is a time."""
 
+import hashlib
+import json
 import os
 import re
 import subprocess
@@ -11,6 +13,7 @@ from subprocess import Popen
 import gguf
 import pytest
 import torch
+from scipy.stats import binomtest
 from transformers import AutoTokenizer, BertForMaskedLM, BertForSequenceClassification, Dinov2Model
 
 import foveal
@@ -246,6 +249,58 @@ def test_decoding(run_commands, small_folder):
     if len(os.sched_getaffinity(0)) == 2:
         cached, prompt, *rest = numbers(run_commands(f"decoding busy {flags}").splitlines()[1])
         assert (cached, rest) == (prompt - 1, [5, 2, 2])
+
+
+def test_choosing(run_commands, small_folder):
+    text = Path(json.__file__).read_text().partition("import json")[0]
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    quiz = f"""
+        [[documents]]
+        name = "json"
+        set = "scored"
+        path = "json/__init__.py"
+        stop = "import json"
+        needs = "another Python"
+        sha256 = "{digest}"
+        questions = [{{ask = "A?", answer = "."}}, {{ask = "B?", answer = "Paris"}}, {{ask = "C?"}}]
+    """
+    Path("q.toml").write_text(quiz)
+    flags = f"--models {small_folder} --weights int8 --questions q.toml --results a.jsonl"
+    flags += " --new-tokens 4 --tokens 100 --threads 1"
+    assert row(run_commands(f"choosing answer {flags}"), "int8") == [1, 1, 0, 1, 33, 6, 79]
+    first, *later = stored = list(map(json.loads, Path("a.jsonl").read_text().split("\n")[1:]))
+    assert all(answer["cached_tokens"] > first["prompt_tokens"] / 2 for answer in later)
+
+    # A changed answer is graded anew, and only the one that a kill cut is asked again.
+    stored[1]["text"] = "In Paris."
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, stored))[:-9])
+    assert "int8" not in run_commands(f"choosing table {flags}")
+    assert row(run_commands(f"choosing answer {flags}"), "int8")[:4] == [2, 0, 0, 1]
+    *_, prefill, decode, gigabytes = row(run_commands(f"choosing speed {flags}"), "int8")
+    assert min(prefill, decode) > 0 < gigabytes < 0.4
+
+    Path("q.toml").write_text(quiz.replace("import json", "import codecs"))
+    with pytest.raises(SystemExit, match=r"need another Python.*SHA-256"):
+        run_commands(f"choosing table {flags}")
+
+
+def test_grading(run):
+    grading = import_module("grading")
+    held, absent = grading.Question("Which?", r"\b2\.28\b"), grading.Question("Which?")
+    for text, grades in {
+        "It needs **2.28** or later.": "right invented",
+        "It needs 2.281.": "wrong invented",
+        "It does not need 2.17, but 2.19.": "wrong invented",
+        "It is `--key`. The document does not say more.": "wrong invented",
+        "The document does not explicitly state which.": "declined declined",
+        "The notes on CMake 4.3 don\u2019t *mention* it. Try 2.17.": "declined declined",
+        "There is no information about that.": "declined declined",
+        "That is not stated, but it mentions 2.28.": "right declined",
+    }.items():
+        assert f"{grading.grade(held, text)} {grading.grade(absent, text)}" == grades, text
+    for count in (0, 7, 45):
+        expected = binomtest(count, 45).proportion_ci(method="wilson")
+        assert grading.wilson(count, 45) == pytest.approx(tuple(expected), abs=1e-4)
 
 
 def test_server_load(run, small_folder):
