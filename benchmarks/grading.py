@@ -21,6 +21,7 @@ _TELLS = (
 _DECLINES = re.compile(
     rf"(\bnot|n't|cannot|unable to) (\w+ ){{0,2}}({_TELLS})"
     r"|\bno (\w+ ){0,2}(mention|information|details|indication|reference|answer)"
+    r"|\bno [^,;]{0,60} (mentioned|specified|stated|given|provided|listed)"
     r"|\b(unspecified|unknown)\b",
     re.IGNORECASE,
 )

@@ -24,7 +24,7 @@ _COLUMNS += ["cache\nkB/token", "read\nMB/token", "share of\nbandwidth"]
 
 
 def bench(
-    model: options.Model = options.DEFAULT_MODEL,
+    model: options.Model = options.SMALL_MODEL,
     lengths: Annotated[str, typer.Option(help="Context lengths, with commas.")] = "512,2048,4096",
     engines: Annotated[
         str, typer.Option(help="dense is Foveal at threshold 0; transformers is unmodified.")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def check(
     file: options.File,
-    model: options.Model = options.DEFAULT_MODEL,
+    model: options.Model = options.SMALL_MODEL,
     weights: options.Weights = "int8",
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_tokens: options.MaxTokens = None,

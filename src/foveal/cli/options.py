@@ -12,7 +12,9 @@ from foveal.documents.document import Document
 from foveal.documents.sources import STDIN, read_documents
 from foveal.errors import FovealError
 
-DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"  # docs/choosing.md says why.
+# For the commands that also hold their model in float32, where the default would take 10 GB.
+SMALL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_THRESHOLD = settings.DEFAULT_THRESHOLD
 
 
