@@ -25,6 +25,7 @@ _DECLINES = re.compile(
     r"|\b(unspecified|unknown)\b",
     re.IGNORECASE,
 )
+_RESTATES = re.compile("The question (asks|is asking)")
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,9 @@ def grade(question: Question, text: str) -> Grade:
     text = re.sub(r"[*`\\]", "", text).replace("\u2019", "'")
     if question.answer and re.search(question.answer, text, re.IGNORECASE):
         return "right"
-    # A doubt that comes after a claim does not take it back.
-    if _DECLINES.search(re.split(r"(?<=[.!?])\s", text.strip())[0]):
+    # Only the first sentence counts, since a doubt that follows a claim does not take it back.
+    sentences = re.split(r"(?<=[.!?])\s+|\n\n", text.strip())
+    if _DECLINES.search(next((x for x in sentences if not _RESTATES.match(x)), "")):
         return "declined"
     return "wrong" if question.answer else "invented"
 

@@ -294,6 +294,8 @@ def test_grading(run):
         "It is `--key`. The document does not say more.": "wrong invented",
         "The document does not explicitly state which.": "declined declined",
         "The notes on CMake 4.3 don\u2019t *mention* it. Try 2.17.": "declined declined",
+        "It is:\n\n- 2.17\n\nThat is not specified.": "wrong invented",
+        "The question asks for one. No particular version is given.": "declined declined",
         "There is no information about that.": "declined declined",
         "That is not stated, but it mentions 2.28.": "right declined",
     }.items():
