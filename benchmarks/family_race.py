@@ -1,8 +1,8 @@
 """Decoding after 512 tokens, beside llama.cpp on the same GGUF file, in turns.
 
 Foveal runs the engine's loop. llama.cpp runs `llama-bench`, which samples nothing, with and without
-flash attention; the faster counts. Compile it for the machine: packaged builds may lack AVX, and are
-then far slower.
+flash attention; the faster counts. Compile it for the machine: packaged builds may lack AVX, and
+are then far slower.
 """
 
 import argparse
