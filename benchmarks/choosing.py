@@ -38,7 +38,7 @@ MODELS = [
     "ibm-granite/granite-3.3-2b-instruct",
     "HuggingFaceTB/SmolLM3-3B",
 ]
-WEIGHTS = ["int8", "int4", "float32"]
+WEIGHTS = ["rot8", "int8", "int4", "float32"]
 TIMED_TOKENS = 32
 HEADINGS = ["Model", "Weights", "Right", "Wrong", "Declined", "Invented", "Score", "95% interval"]
 HEADINGS += ["Prefill", "Decode", "Memory, GB"]

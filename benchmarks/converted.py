@@ -8,7 +8,7 @@ import argparse
 from common import SMOL
 
 from foveal.loading.opened import open_model
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 from foveal.tools.bench.race import Lineup, race, sample_ids
 
@@ -20,10 +20,10 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[1024, 2048, 4096, 8176])
     args = parser.parse_args()
     entrants = {
-        name: Lineup(name, "int8", DEFAULT_THRESHOLD).entrant("foveal")
+        name: Lineup(name, DEFAULT_WEIGHTS, DEFAULT_THRESHOLD).entrant("foveal")
         for name in (args.model, *args.folders)
     }
-    ids = sample_ids(open_model(args.model, "int8"), max(args.lengths))
+    ids = sample_ids(open_model(args.model, DEFAULT_WEIGHTS), max(args.lengths))
     print(f"{machine()}\n tokens  prefill s  decode ms  cache MB  peak MB")
     for t in race(entrants, ids, args.lengths):
         cache = (t.cache_bytes_per_token or 0) * t.tokens

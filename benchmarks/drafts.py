@@ -18,7 +18,7 @@ from foveal.loading.opened import open_model
 from foveal.models.base import Model
 from foveal.session.drafts import Draft, open_draft, proposer_factory
 from foveal.session.prompt import build_prompt
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 
 _BEGINNING = " ".join(reference_text().split(" ")[:12])
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    opened = open_model(args.model, "int8")
+    opened = open_model(args.model, DEFAULT_WEIGHTS)
     draft, tokenizer = open_draft(args.draft, opened), opened.tokenizer
     engine = start_engine(opened, DEFAULT_THRESHOLD, cache=False)
     document = Document("reference.txt", reference_text()[: args.characters])

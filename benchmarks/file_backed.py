@@ -28,7 +28,7 @@ from foveal.host.threads import set_threads
 from foveal.loading.opened import open_model
 from foveal.models.base import Floats
 from foveal.models.native import NativeModel
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 
 STORE = FOLDER / "store"
@@ -82,7 +82,7 @@ def warm(files: list[Path]) -> None:
 
 def opened(name: str, ids: Sequence[int], memory: int | None) -> tuple[Forced, int]:
     """A sequence that holds `ids`, and the memory in use before, with the model warmed up."""
-    model, _ = open_model(name, "int8").load(DEFAULT_THRESHOLD, memory, STORE)
+    model, _ = open_model(name, DEFAULT_WEIGHTS).load(DEFAULT_THRESHOLD, memory, STORE)
     if not isinstance(model, NativeModel):
         raise SystemExit("this needs a model of a native family")
     store = PrefixStore(Folder(STORE), size_limit(), model)
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     set_threads(args.threads)
-    source = open_model(args.model, "int8")
+    source = open_model(args.model, DEFAULT_WEIGHTS)
     ids = source.tokenizer.encode_in_full(reference_text(), add_special=True).ids
     config = source.load(DEFAULT_THRESHOLD)[0].config
     row = 4 * sum(a * b for a, b in zip(config["head_dims"], config["kv_heads"], strict=True))

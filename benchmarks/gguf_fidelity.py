@@ -13,6 +13,7 @@ from int4_fidelity import held_out_ids, logits_of
 
 from foveal.host.threads import set_threads
 from foveal.loading.checkpoint import Checkpoint
+from foveal.settings import DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 from foveal.tools.check.run import drift
 
@@ -40,7 +41,7 @@ def main() -> None:
         gc.collect()  # Modules refer to each other, so only this frees the last model.
         expected = logits_of(checkpoint.plain_model(), passages)
         gc.collect()
-        found = drift(logits_of(checkpoint.model("int8", threshold=0), passages), expected)
+        found = drift(logits_of(checkpoint.model(DEFAULT_WEIGHTS, threshold=0), passages), expected)
         cost = "" if original is None else f"{drift(expected, original).mean_kl:34.5f}"
         print(
             f"{Path(file).name:{width}}{found.mean_kl:10.5f}{found.p99_kl:10.4f}"

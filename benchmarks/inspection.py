@@ -15,7 +15,7 @@ from foveal.engine.request import Request
 from foveal.loading.engine import start_engine
 from foveal.loading.opened import OpenedModel, open_model
 from foveal.session.prompt import build_prompt, locate_document
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.inspect import page, run
 from foveal.tools.inspect.passages import attribute
 
@@ -100,7 +100,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["memory", "time", "passages"])
     args = parser.parse_args()
-    opened, document = open_model(args.model, "int8"), reference_document(args.model, args.tokens)
+    opened, document = (
+        open_model(args.model, DEFAULT_WEIGHTS),
+        reference_document(args.model, args.tokens),
+    )
     if args.only in (None, "memory"):
         command(args.model, document)
     if args.only in (None, "time"):

@@ -1,4 +1,4 @@
-"""Prefill and decoding with int4 against int8, through the engine. The two take turns."""
+"""Prefill and decoding with int4 against rot8, through the engine. The two take turns."""
 
 import argparse
 
@@ -21,16 +21,16 @@ def main() -> None:
     args = parser.parse_args()
     set_threads(args.threads)
 
-    ids = sample_ids(open_model(args.model, "int8"), args.tokens)
+    ids = sample_ids(open_model(args.model, "rot8"), args.tokens)
     entrants = {
         weights: Lineup(args.model, weights, DEFAULT_THRESHOLD).entrant("foveal")
-        for weights in ("int8", "int4")
+        for weights in ("rot8", "int4")
     }
     timings = [x for _ in range(args.rounds) for x in race(entrants, ids, [args.tokens])]
     print_timings(f"{args.model}\n{machine()}", timings)
     for phase in ("prefill", "decode"):
         seconds = [getattr(timing, f"{phase}_seconds") for timing in timings]
-        print(f"{phase} speed of int4 over int8: {ratio(seconds[::2], seconds[1::2])}")
+        print(f"{phase} speed of int4 over rot8: {ratio(seconds[::2], seconds[1::2])}")
 
 
 if __name__ == "__main__":

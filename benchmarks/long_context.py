@@ -8,7 +8,7 @@ from common import GRANITE, reference_document, seconds
 
 from foveal.host.threads import set_threads
 from foveal.loading.opened import open_model
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 from foveal.tools.bench.race import DECODE_ROUNDS, DECODE_TOKENS
 from foveal.tools.check.needles import is_found, plant
@@ -24,7 +24,7 @@ def main() -> None:
     args = parser.parse_args()
 
     set_threads(args.threads)
-    opened = open_model(args.model, "int8")
+    opened = open_model(args.model, DEFAULT_WEIGHTS)
     ids, needles = plant(opened.tokenizer, reference_document(args.model, args.tokens))
     harnesses = {t: Harness(opened, *opened.load(t)) for t in (DEFAULT_THRESHOLD, 0)}
     prefill = dict.fromkeys(harnesses, 0.0)

@@ -25,7 +25,7 @@ from foveal.engine.sample import reference_text
 from foveal.engine.sampling import SamplingParams
 from foveal.loading.engine import start_engine
 from foveal.loading.opened import open_model
-from foveal.settings import DEFAULT_THRESHOLD
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 
 TOKENS = 64
@@ -57,7 +57,7 @@ def metric(client: openai.OpenAI, name: str) -> float:
 
 def overhead(model: str, context: int, rounds: int) -> None:
     """Compares the server with its engine alone, by a long reply's time less a 1-token one's."""
-    opened = open_model(model, "int8")
+    opened = open_model(model, DEFAULT_WEIGHTS)
     engine = start_engine(opened, DEFAULT_THRESHOLD, cache=False)
     text = reference_document(model, context).text
     ids = opened.tokenizer.encode_in_full(text, add_special=True).ids

@@ -48,7 +48,7 @@ class Outcome:
 def classifier(name: str, int8: bool) -> RewardModel:
     model = AutoModelForSequenceClassification.from_pretrained(name)
     if int8:  # Twice as fast, and nearly all of the time goes here.
-        quantize_model(model)
+        quantize_model(model, "int8")
     return RewardModel(model, AutoTokenizer.from_pretrained(name), label="POSITIVE")
 
 

@@ -19,6 +19,7 @@ from common import FOLDER, FOVEAL, SMOL, q8_0_file, ratio, reference_document
 
 from foveal.host.threads import set_threads
 from foveal.loading.opened import open_model
+from foveal.settings import DEFAULT_WEIGHTS
 from foveal.tools.bench.machine import machine
 
 Command = list[str | Path]
@@ -141,7 +142,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name), Path(name, "reference.txt")
         os.environ["FOVEAL_CACHE_DIR"] = str(folder / "this")
-        open_model(args.model, "int8").load(0)  # Prepares it.
+        open_model(args.model, DEFAULT_WEIGHTS).load(0)  # Prepares it.
         file.write_text(reference_document(args.model, args.tokens).text, "utf-8")
         programs = {"this": FOVEAL} | ({"other": args.other} if args.other else {})
         installations = {

@@ -41,9 +41,30 @@ struct Queues {
   }
 };
 
+// Sets the kRotated hidden units from `first` on, which are rounded together, for `size` slots.
+void set_hidden(const Expert& expert, const Queues& queues, int first, int64_t slot, int size,
+                const Inputs& hidden) {
+  const Kernels& kernel = kernels();
+  const int units = std::min(expert.gate.outputs - first, kRotated), strips = strips_for(units);
+  alignas(64) float gate[kRotated / kStrip][kTileInputs * kStrip];
+  alignas(64) float up[kRotated / kStrip][kTileInputs * kStrip];
+  for (int i = 0; i < strips; ++i) {
+    kernel.multiply(expert.gate, first / kStrip + i, &queues.gate_inputs[slot], size, gate[i]);
+  }
+  for (int i = 0; i < strips; ++i) {
+    kernel.multiply(expert.up, first / kStrip + i, &queues.up_inputs[slot], size, up[i]);
+    kernel.apply_gate(expert.activation, gate[i], up[i], size * kStrip);
+  }
+  for (int input = 0; input < size; ++input) {
+    alignas(64) float values[kRotated];
+    for (int i = 0; i < strips; ++i)
+      std::copy_n(up[i] + input * kStrip, kStrip, values + i * kStrip);
+    hidden.set(slot + input, values, units, first);
+  }
+}
+
 void add_range(const Experts& experts, Range numbers, const Inputs& inputs, const Routes& routes,
                float* out) {
-  const Kernels& kernel = kernels();
   const Queues queues(experts, numbers, inputs, routes);
   if (queues.busy.empty()) return;
   const int intermediate_size = experts[0].gate.outputs, outputs = experts[0].down.outputs;
@@ -51,22 +72,16 @@ void add_range(const Experts& experts, Range numbers, const Inputs& inputs, cons
   const Inputs hidden({experts[0].down}, queues.routes.size(), memory);
   const int64_t inputs_per_expert = hidden.size() / experts.size();
 
-  static_assert(kStrip == kGroup, "a strip of hidden units is rounded as one group");
   for_each_run(
-      int(queues.busy.size()), [&](int) { return strips_for(intermediate_size); },
+      int(queues.busy.size()), [&](int) { return rotated_for(intermediate_size); },
       inputs_per_expert,
       [&](const Run& run) {
         const Queues::Queue& queue = queues.busy[run.matrix];
-        alignas(64) float gate[kTileInputs * kStrip], up[kTileInputs * kStrip];
-        for_each_tile(
-            run.strips, run.share_of(queue.size), [&](int strip, int64_t first, int size) {
-              const int64_t slot = queue.begin + first;
-              kernel.multiply(queue.expert->gate, strip, &queues.gate_inputs[slot], size, gate);
-              kernel.multiply(queue.expert->up, strip, &queues.up_inputs[slot], size, up);
-              kernel.apply_gate(queue.expert->activation, gate, up, size * kStrip);
-              const int units = std::min(intermediate_size - strip * kStrip, kStrip);
-              for (int i = 0; i < size; ++i) hidden.set(slot + i, up + i * kStrip, units, strip);
-            });
+        for_each_tile(run.strips, run.share_of(queue.size),
+                      [&](int group, int64_t first, int size) {
+                        set_hidden(*queue.expert, queues, group * kRotated, queue.begin + first,
+                                   size, hidden);
+                      });
       });
 
   // A task owns its part of `out` for all experts, so the sums need no lock and keep one order.

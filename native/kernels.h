@@ -114,8 +114,8 @@ struct Encoders {
   // Writes the record of a finished block from its stored rows.
   void (*encode)(const Index&, int64_t head, int64_t block);
 
-  // Rounds at most kStrip contiguous rows of weights to int8.
-  void (*pack_strip)(const void* rows, Storage, int outputs, int inputs, std::byte* strip);
+  // Rounds at most kStrip contiguous rows of weights to int8 or rot8.
+  void (*pack_strip)(Format, const void* rows, Storage, int outputs, int inputs, std::byte* strip);
   // Puts `count` channels in the form that a matrix multiplies, padded to whole groups.
   void (*prepare_input)(InputForm, const float* input, int count, InputOrder, std::byte* prepared);
 };
@@ -145,10 +145,18 @@ struct Products {
   void (*state_space)(const Recurrence&);  // The state is [value_dim][key_dim].
 
   InputOrder input_order;  // In which `multiply` reads an InputGroup.
+  // Writes RotatedInputs. It is null without a dot product, where `prepare_input` serves rot8.
+  void (*round_rotated)(const float* input, int count, std::byte* prepared);
 };
 
 struct Kernels : Encoders, Products {
   const char* name;
+
+  // As `prepare_input`, in the way that this `multiply` wants.
+  void prepare(InputForm form, const float* input, int count, std::byte* prepared) const {
+    if (form == InputForm::kRotated && round_rotated) return round_rotated(input, count, prepared);
+    prepare_input(form, input, count, input_order, prepared);
+  }
 };
 
 }  // namespace foveal

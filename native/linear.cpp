@@ -18,11 +18,12 @@ void for_each_strip(int outputs, Body body) {
 
 }  // namespace
 
-void pack(const void* rows, Storage storage, int outputs, int inputs, std::byte* strips) {
+void pack(Format format, const void* rows, Storage storage, int outputs, int inputs,
+          std::byte* strips) {
   const int64_t stride = int64_t(inputs) * element_bytes(storage);
   for_each_strip(outputs, [&](int64_t strip, int64_t first, int count) {
-    kernels().pack_strip(static_cast<const std::byte*>(rows) + first * stride, storage, count,
-                         inputs, strips + strip * strip_bytes(Format::kInt8, inputs));
+    kernels().pack_strip(format, static_cast<const std::byte*>(rows) + first * stride, storage,
+                         count, inputs, strips + strip * strip_bytes(format, inputs));
   });
 }
 
@@ -51,7 +52,7 @@ Inputs::Inputs(const std::vector<Matrix>& matrices, int64_t count, Workspace& me
   for (const Matrix& matrix : matrices) {
     channels_ = matrix.inputs;
     const InputForm form = input_form(matrix);
-    strides[int(form)] = groups_for(channels_) * input_group_bytes(form);
+    strides[int(form)] = (input_bytes(form, channels_) + 63) / 64 * 64;
   }
   std::byte* next =
       memory.reserve(count * std::accumulate(strides, strides + kInputForms, int64_t{}));

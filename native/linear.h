@@ -12,8 +12,9 @@ namespace foveal {
 
 constexpr int kTileInputs = 72;  // They stay in the second-level cache beside a task's strips.
 
-// Rounds contiguous rows, [outputs][inputs], into an int8 matrix.
-void pack(const void* rows, Storage storage, int outputs, int inputs, std::byte* strips);
+// Rounds contiguous rows, [outputs][inputs], into an int8 or a rot8 matrix.
+void pack(Format format, const void* rows, Storage storage, int outputs, int inputs,
+          std::byte* strips);
 
 // Rearranges contiguous rows of GGUF blocks into a matrix of that block format.
 void repack(Format format, const uint8_t* rows, int outputs, int inputs, std::byte* strips);
@@ -30,13 +31,13 @@ class Inputs {
   // The matrices take the same number of channels.
   Inputs(const std::vector<Matrix>& matrices, int64_t count, Workspace& memory);
 
-  // Sets `count` channels of vector i, from the start of a group on.
-  void set(int64_t i, const float* channels, int count, int group = 0) const {
+  // Sets `count` channels of vector i, from `first` on, which is a multiple of kRotated.
+  void set(int64_t i, const float* channels, int count, int first = 0) const {
     const Kernels& kernel = kernels();
     for (int form = 0; form < kInputForms; ++form) {
       if (rows_[form].empty()) continue;
-      kernel.prepare_input(InputForm(form), channels, count, kernel.input_order,
-                           rows_[form][i] + group * input_group_bytes(InputForm(form)));
+      std::byte* prepared = rows_[form][i] + input_bytes(InputForm(form), first);
+      kernel.prepare(InputForm(form), channels, count, prepared);
     }
   }
 

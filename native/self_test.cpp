@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "tiles.h"
@@ -139,7 +140,7 @@ class Trial {
     note_softmax("dense_panels", kFloatRounding);
   }
 
-  // A random strip of any format but int8. Bits 6 and 5 of every byte are 0 and 1, so whichever
+  // A random strip of floats or blocks. Bits 6 and 5 of every byte are 0 and 1, so whichever
   // bytes make up a float, it is finite and normal.
   void fill_strip(Format format, int inputs, std::byte* strip) {
     for (int64_t i = 0; i < strip_bytes(format, inputs); i += sizeof seed_) {
@@ -149,46 +150,68 @@ class Trial {
     }
   }
 
+  // Kernels round rot8's inputs differently, but none changes these: rotated, they are small whole
+  // numbers, and a lone 127 that sets each scale to 1.
+  std::vector<float> rotating_to_levels(int count) {
+    std::vector<float> x = random(count, 13);
+    for (int i = 0; i < count; ++i) x[i] = float(int(x[i]));
+    for (int i = 0; i < count; i += kGroup) {
+      const int peak = i + next_bits() / 1024 % kGroup;
+      x[peak] = 127, x[peak ^ 1] = 0;
+    }
+    for (int distance = 1; distance < kRotated; distance *= 2) {
+      for (int i = 0; i < count; ++i) {
+        if (!(i & distance))
+          x[i + distance] = std::exchange(x[i], x[i] + x[i + distance]) - x[i + distance];
+      }
+    }
+    for (int i = 0; i < count; ++i) x[i] /= kRotationSigns >> i % kRotated & 1 ? -8 : 8;
+    return x;
+  }
+
   void try_format(Format format) {
     const FormatInfo& info = info_of(format);
     const bool has_blocks = info.input_form == InputForm::kBlocks;
-    const int inputs = has_blocks ? info.block_channels : 2 * kGroup + 8;
+    const bool is_rotated = format == Format::kRot8;
+    const bool is_rounded = is_rotated || format == Format::kInt8;
+    const int inputs = has_blocks   ? info.block_channels
+                       : is_rotated ? 3 * kRotated
+                                    : 2 * kGroup + 8;
     Workspace strip_memory, input_memory;
     std::byte* strip = zeroed(strip_memory, strip_bytes(format, inputs));
-    if (format == Format::kInt8) {
-      kernel_.pack_strip(random(kStrip * inputs).data(), Storage::kFloat32, kStrip, inputs, strip);
+    if (is_rounded) {
+      kernel_.pack_strip(format, random(kStrip * inputs).data(), Storage::kFloat32, kStrip, inputs,
+                         strip);
       note("pack_strip", kSameBytes, strip, strip_bytes(format, inputs));
     } else {
       fill_strip(format, inputs, strip);
     }
 
-    constexpr int kCount = 7;  // More than any product takes at once.
+    const int most = is_rotated ? 41 : 7;  // More than any product takes at once.
     const std::vector<float> bias = random(kStrip);
-    std::vector<float> x = random(kCount * inputs);
+    std::vector<float> x = is_rotated ? rotating_to_levels(most * inputs) : random(most * inputs);
     for (size_t i = 21; has_blocks && i < x.size(); i += 53) x[i] *= 20;  // Outliers.
-    const int64_t stride = groups_for(inputs) * input_group_bytes(info.input_form);
-    std::byte* prepared = zeroed(input_memory, kCount * stride);
-    const std::byte* rows[kCount];
-    const auto prepare = [&](InputOrder order) {
-      for (int i = 0; i < kCount; ++i) {
-        rows[i] = prepared + i * stride;
+    const int64_t stride = input_bytes(info.input_form, inputs);
+    std::byte* prepared = zeroed(input_memory, most * stride);
+    for (const InputOrder order : {InputOrder::kChannels, InputOrder::kHalves}) {
+      for (int i = 0; i < 7; ++i) {
         kernel_.prepare_input(info.input_form, &x[i * inputs], inputs, order,
                               prepared + i * stride);
       }
-    };
-    for (const InputOrder order : {InputOrder::kChannels, InputOrder::kHalves}) {
-      prepare(order);
-      note("prepare_input", kSameBytes, prepared, kCount * stride);
+      note("prepare_input", kSameBytes, prepared, most * stride);
     }
-    prepare(kernel_.input_order);
+    std::vector<const std::byte*> rows;
+    for (int i = 0; i < most; ++i) {
+      kernel_.prepare(info.input_form, &x[i * inputs], inputs, prepared + i * stride);
+      rows.push_back(prepared + i * stride);
+    }
 
     // A bias would hide a fault in the products of small weights.
-    const Matrix matrix{strip, format == Format::kInt8 ? bias.data() : nullptr, kStrip, inputs,
-                        format};
-    float out[kCount * kStrip];
-    for (int count = 1; count <= kCount; count += has_blocks ? kCount - 1 : 1) {
-      kernel_.multiply(matrix, 0, rows, count, out);
-      note("multiply", kFloatRounding, out, count * kStrip);
+    const Matrix matrix{strip, is_rounded ? bias.data() : nullptr, kStrip, inputs, format};
+    std::vector<float> out(most * kStrip);
+    for (int count = 1; count <= most; count += has_blocks ? most - 1 : count < 8 ? 1 : most - 8) {
+      kernel_.multiply(matrix, 0, rows.data(), count, out.data());
+      note("multiply", kFloatRounding, out.data(), count * kStrip);
     }
   }
 

@@ -2,6 +2,8 @@
 
 #if defined(FOVEAL_HAS_AVX2)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(FOVEAL_HAS_NEON) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(FOVEAL_HAS_NEON) && defined(__linux__)
@@ -21,7 +23,10 @@ FOVEAL_DECLARE(avx2)
 FOVEAL_DECLARE(avxvnni)
 FOVEAL_DECLARE(avx512)
 FOVEAL_DECLARE(avx512vnni)
+FOVEAL_DECLARE(amx)
+FOVEAL_DECLARE(amx_emulated)
 FOVEAL_DECLARE(neon)
+FOVEAL_DECLARE(i8mm)
 
 namespace {
 
@@ -44,6 +49,24 @@ bool has_avx2() {
   return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl");
 }
+
+[[maybe_unused]] bool has_avx512vnni() {
+  return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+
+// Linux saves the tiles only for a process that has asked.
+[[maybe_unused]] bool has_amx() {
+#ifdef __linux__
+  constexpr unsigned kTilesAndInt8 = 3u << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx512vnni() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #endif
 
 #ifdef FOVEAL_HAS_NEON
@@ -59,16 +82,33 @@ bool has_dot_product() {
   return false;
 #endif
 }
+
+[[maybe_unused]] bool has_i8mm() {
+#if defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+  constexpr unsigned long kI8mm = 1 << 13;  // Older C libraries lack the name.
+  return has_dot_product() && (getauxval(AT_HWCAP2) & kI8mm);
+#else
+  return false;
+#endif
+}
 #endif
 
 }  // namespace
 
 std::vector<Kernels> supported_kernels() {
   std::vector<Kernels> found;
+#ifdef FOVEAL_HAS_AMX
+  if (has_amx()) found.push_back({avx2::kEncoders, amx::kProducts, "amx"});
+#endif
 #ifdef FOVEAL_HAS_AVX512VNNI
-  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
-    found.push_back({avx2::kEncoders, avx512vnni::kProducts, "avx512vnni"});
-  }
+  if (has_avx512vnni()) found.push_back({avx2::kEncoders, avx512vnni::kProducts, "avx512vnni"});
+#endif
+#ifdef FOVEAL_HAS_AMX_EMULATED
+  if (has_avx512vnni()) found.push_back({avx2::kEncoders, amx_emulated::kProducts, "amx_emulated"});
 #endif
 #ifdef FOVEAL_HAS_AVX512
   if (has_avx512()) found.push_back({avx2::kEncoders, avx512::kProducts, "avx512"});
@@ -78,6 +118,9 @@ std::vector<Kernels> supported_kernels() {
 #endif
 #ifdef FOVEAL_HAS_AVX2
   if (has_avx2()) found.push_back({avx2::kEncoders, avx2::kProducts, "avx2"});
+#endif
+#ifdef FOVEAL_HAS_I8MM
+  if (has_i8mm()) found.push_back({neon::kEncoders, i8mm::kProducts, "i8mm"});
 #endif
 #ifdef FOVEAL_HAS_NEON
   if (has_dot_product()) found.push_back({neon::kEncoders, neon::kProducts, "neon"});

@@ -178,8 +178,8 @@ def test_int4_fidelity(run, save_tiny):
 
 def test_int4_speed(run, small_folder):
     out = run(f"int4_speed --model {small_folder} --tokens 16 --rounds 1 --threads 1")
-    assert row(out, "decode speed of int4 over int8")[0] > 0
-    assert row(out, "int4")[3 + 1] == row(out, "int8")[3 + 1] > 0  # The cache's size.
+    assert row(out, "decode speed of int4 over rot8")[0] > 0
+    assert row(out, "int4")[3 + 1] == row(out, "rot8")[3 + 1] > 0  # The cache's size.
 
 
 def test_gpu_attention(run, small_folder):

@@ -100,8 +100,8 @@ void bind_weights(nb::module_& m) {
 
   m.def(
       "pack",
-      [](uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
-        pack(at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
+      [](Format format, uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
+        pack(format, at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
       },
       without_gil);
   m.def(

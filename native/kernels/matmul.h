@@ -3,86 +3,21 @@
 #pragma once
 
 #include "kernels/block_products.h"
+#include "kernels/half_products.h"
+#ifdef FOVEAL_DOT_PRODUCT
+#include "kernels/rotated_products.h"
+#endif
 
 namespace foveal::FOVEAL_TARGET {
 
-constexpr int kSteps = HalfSums::kSteps;
-// Whose sums fit in registers. With two steps at once, they also share the cost of arranging them.
-constexpr int kMostInputs = kSteps == 2 ? 4 : kLanes == 16 ? 6 : 2;
-constexpr int kWeightsAhead = 2048;  // Bytes; the hardware's prefetcher stops at each page.
+#ifndef FOVEAL_DOT_PRODUCT
+constexpr auto round_rotated = nullptr;
 
-// How many of a strip's vectors to take at once, so that their sums fill at most half the
-// registers.
-constexpr int slice_vectors(int rows) {
-  int vectors = smaller(kStripVectors, 4);
-  while (rows * vectors * kSteps > kRegisters / 2) vectors /= 2;
-  return vectors;
+inline void multiply_rotated(RotatedStrip strip, const std::byte* const* inputs, int count,
+                             float* out) {
+  multiply_halves(RotatedHalves{strip}, inputs, count, out);
 }
-
-// Adds one group's products to the totals of Vectors vectors, from `first` on.
-template <int Rows, int Vectors, bool Streaming>
-FOVEAL_INLINE void add_slice(const WeightGroup& w, const InputGroup* const (&x)[Rows], int first,
-                             F (&totals)[Rows][kStripVectors]) {
-  HalfSums sums[Rows][Vectors];
-  FOVEAL_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    for (HalfSums& sum : sums[r]) sum.start(*x[r]);
-  }
-  if (Streaming && first == 0) prefetch(w.scales[0] + kWeightsAhead, sizeof w.scales);
-  FOVEAL_UNROLL
-  for (int step = 0; step < kGroup / 4; step += kSteps) {
-    if (Streaming) {  // As much as this turn reads, but in the order of memory.
-      const int done = first * (kGroup / 4) + step * Vectors;
-      prefetch(w.levels[0][0] + done * sizeof(I) + kWeightsAhead, kSteps * Vectors * sizeof(I));
-    }
-    FOVEAL_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      I levels[kSteps];
-      FOVEAL_UNROLL
-      for (int i = 0; i < kSteps; ++i)
-        levels[i] = read<I>(w.levels[step + i][(first + v) * kLanes]);
-      HalfSums::arrange(levels);
-      FOVEAL_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][v].add(levels, *x[r], step);
-    }
-  }
-  FOVEAL_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
-    const I scales = load_byte_pairs(w.scales[(first + v) * kLanes]);
-    FOVEAL_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      F& total = totals[r][first + v];
-      total = fma(to_float(sums[r][v].total(*x[r], scales)), splat(x[r]->scale), total);
-    }
-  }
-}
-
-// With Streaming, the weights come from memory and not from the cache.
-template <int Rows, bool Streaming>
-FOVEAL_INLINE void multiply_int8(const WeightGroup* weights, int groups,
-                                 const std::byte* const* inputs, float* out) {
-  constexpr int kSlice = slice_vectors(Rows == 1 ? 1 : kMostInputs);
-  F totals[Rows][kStripVectors] = {};
-  for (int group = 0; group < groups; ++group) {
-    const InputGroup* x[Rows];
-    FOVEAL_UNROLL
-    for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const InputGroup*>(inputs[r]) + group;
-    // Unrolled, the slices would be interleaved and their sums spilled. Their totals wait in
-    // memory.
-#pragma GCC unroll 1
-    for (int first = 0; first < kStripVectors; first += kSlice) {
-      add_slice<Rows, kSlice, Streaming>(weights[group], x, first, totals);
-    }
-  }
-  const float* scales = reinterpret_cast<const float*>(weights + groups);
-  FOVEAL_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    FOVEAL_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) {
-      store(out + r * kStrip + v * kLanes, totals[r][v] * load(scales + v * kLanes));
-    }
-  }
-}
+#endif
 
 // Four outputs, from `output` on. Past the last, it repeats that one.
 template <int Rows, class T>
@@ -118,17 +53,12 @@ inline void multiply(const Matrix& matrix, int strip, const std::byte* const* in
                      float* out) {
   const int first = strip * kStrip;
   if (input_form(matrix) == InputForm::kBlocks) {
-    multiply_blocks(matrix, strip, inputs, count, out);
+    FOVEAL_BASE::multiply_blocks(matrix, strip, inputs, count, out);
   } else if (matrix.format == Format::kInt8) {
     const auto* weights = reinterpret_cast<const WeightGroup*>(strip_at(matrix, strip));
-    const int groups = groups_for(matrix.inputs);
-    // The fewest inputs go first, while the weights arrive.
-    int i = (count - 1) % kMostInputs + 1;
-    with_count<kMostInputs>(
-        i, [&](auto rows) { multiply_int8<rows.value, true>(weights, groups, inputs, out); });
-    for (; i < count; i += kMostInputs) {
-      multiply_int8<kMostInputs, false>(weights, groups, inputs + i, out + i * kStrip);
-    }
+    multiply_halves(Int8Halves{weights, groups_for(matrix.inputs)}, inputs, count, out);
+  } else if (matrix.format == Format::kRot8) {
+    multiply_rotated(rotated_strip(strip_at(matrix, strip), matrix.inputs), inputs, count, out);
   } else {
     with_floats(matrix, [&](auto* weights) {
       in_groups<3>(count, [&](auto rows, int i) {

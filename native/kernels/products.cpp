@@ -11,8 +11,8 @@
 namespace foveal::FOVEAL_TARGET {
 
 extern const Products kProducts = {
-    scan,     select,     attend,    dense_rows, dense_panels, search,
-    multiply, apply_gate, apply_cap, delta_rule, state_space,  HalfSums::kOrder,
+    scan,       select,    attend,     dense_rows,  dense_panels,     search,        multiply,
+    apply_gate, apply_cap, delta_rule, state_space, HalfSums::kOrder, round_rotated,
 };
 
 }  // namespace foveal::FOVEAL_TARGET

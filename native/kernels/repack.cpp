@@ -2,6 +2,7 @@
 #include "repack.h"
 
 #include "formats/formats.h"
+#include "kernels/rotation.h"
 
 namespace foveal {
 
@@ -52,6 +53,20 @@ void unpack_int8(const std::byte* strip, int output, int inputs, float* out) {
   }
 }
 
+void unpack_rotated(RotatedStrip strip, int output, int inputs, float* out) {
+  for (int group = 0, start = 0; group < strip.groups; ++group, start += kRotated) {
+    uint8_t levels[kRotated];
+    for (int step = 0; step < kRotated / 4; ++step) {
+      __builtin_memcpy(levels + 4 * step, levels_of(strip, group)[step][output], 4);
+    }
+    const float scale = scales_of(strip, group)[output] * output_scales(strip)[output];
+    F x[kRotatedVectors];
+    for (int v = 0; v < kRotatedVectors; ++v) x[v] = (load(levels + v * kLanes) - 128) * scale;
+    rotate_back(x);
+    __builtin_memcpy(out + start, x, smaller(inputs - start, kRotated) * sizeof(float));
+  }
+}
+
 template <class T>
 void unpack_floats(const T* weights, int64_t count, float* out) {
   int64_t c = 0;
@@ -76,6 +91,10 @@ void unpack_rows(const Matrix& matrix, int64_t first, int count, float* out) {
                 [&](auto* rows) { unpack_floats(rows + first * inputs, count * inputs, out); });
   } else if (matrix.format == Format::kInt8) {
     for (int i = 0; i < count; ++i) unpack_int8(strip, begin + i, inputs, out + i * inputs);
+  } else if (matrix.format == Format::kRot8) {
+    for (int i = 0; i < count; ++i) {
+      unpack_rotated(rotated_strip(strip, inputs), begin + i, inputs, out + i * inputs);
+    }
   } else {
     for (int row = begin, stop; row < end; row = stop) {
       stop = smaller((row / kLanes + 1) * kLanes, end);

@@ -87,7 +87,11 @@ FOVEAL_INLINE void write(void* p, T value) {
 
 }  // namespace foveal::FOVEAL_TARGET
 
-#if defined(FOVEAL_SIMD_AVX512VNNI)
+#if defined(FOVEAL_SIMD_AMX)
+#include "simd/amx.h"
+#elif defined(FOVEAL_SIMD_I8MM)
+#include "simd/i8mm.h"
+#elif defined(FOVEAL_SIMD_AVX512VNNI)
 #include "simd/avx512vnni.h"
 #elif defined(FOVEAL_SIMD_AVX512)
 #include "simd/avx512.h"
@@ -102,6 +106,7 @@ FOVEAL_INLINE void write(void* p, T value) {
 #endif
 
 #if defined(FOVEAL_SIMD_AVX512VNNI) || defined(FOVEAL_SIMD_AVXVNNI) || defined(FOVEAL_SIMD_NEON)
+#define FOVEAL_DOT_PRODUCT
 #include "simd/dot_sums.h"
 #else
 #include "simd/pair_sums.h"
@@ -128,6 +133,42 @@ FOVEAL_INLINE F load_first(const T* p, int count) {
   T padded[kLanes] = {};
   __builtin_memcpy(padded, p, count * sizeof(T));
   return load(padded);
+}
+
+// Loads the numbers from `start` on, with zeros past the `count` that the row has.
+template <class T, int Vectors>
+FOVEAL_INLINE void load_padded(const T* row, int start, int count, F (&x)[Vectors]) {
+  T padded[Vectors * kLanes];
+  row += start;
+  if (start + Vectors * kLanes > count) {
+    __builtin_memset(padded, 0, sizeof padded);
+    __builtin_memcpy(padded, row, (count - start) * sizeof(T));
+    row = padded;
+  }
+  FOVEAL_UNROLL
+  for (int v = 0; v < Vectors; ++v) x[v] = load(row + v * kLanes);
+}
+
+// Lane i takes lane i ^ Distance.
+template <int Distance>
+FOVEAL_INLINE F swap_lanes(F a) {
+  F swapped;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kLanes; ++i) swapped[i] = a[i ^ Distance];
+  return swapped;
+}
+
+// Rounds a Run's worth of vectors to int8, and returns the sum of each lane's levels.
+FOVEAL_INLINE U round_run(const F* x, F inverse, int8_t* levels) {
+  U total = {};
+  Run run;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kRunVectors; ++i) {
+    run[i] = round_to_int(x[i] * inverse);
+    total += U(run[i]);
+  }
+  store_int8(levels, run);
+  return total;
 }
 
 // For vectors of any width. kLarger gives its second argument if either is NaN.

@@ -45,7 +45,7 @@ def test_list_and_clear(run, ask, folder, store):
     on_disk = sum(file.stat().st_size for file in store.parent.glob("models-v3/*/*"))
     assert (prepared["model"], prepared["weights"], prepared["bytes"]) == (
         str(folder),
-        "int8",
+        "rot8",
         on_disk,
     )
     assert f" {on_disk / 1e6:.1f} MB of prepared models" in run("cache", "list").out

@@ -23,7 +23,7 @@ from helpers.models import LONGROPE, enabled, tiny, tokens
 @pytest.fixture
 def start(save_tiny):
     def start(family="llama", **options):
-        model, _ = open_model(str(save_tiny(family)), "int8").load(0.01)
+        model, _ = open_model(str(save_tiny(family)), "rot8").load(0.01)
         return Engine(model, NUMBERS, GenerationSettings(), 8192, **options)
 
     return start

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*prefix store")
 
 @pytest.fixture(params=FORGETFUL)
 def loaded(request, reload):
-    return reload(varied(request.param), weights="int8", threshold=0.01, cache_dtype=None)
+    return reload(varied(request.param), weights="rot8", threshold=0.01, cache_dtype=None)
 
 
 def engine_for(loaded, stored=False, **options):

@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 
-from foveal.host.weights import FLOAT_FORMATS, FORMATS, Weight
+from foveal.host.weights import FLOAT_FORMATS, FORMATS, ROUNDED_FORMATS, Weight
 
-BLOCK_FORMATS = [name for name in FORMATS if name not in (*FLOAT_FORMATS, "int8")]
+BLOCK_FORMATS = [name for name in FORMATS if name not in (*FLOAT_FORMATS, *ROUNDED_FORMATS)]
 GGUF_FORMATS = [*BLOCK_FORMATS, *FLOAT_FORMATS]
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -148,10 +148,10 @@ class Driver:
         given = *keys_arguments(index, length, mask), *view_arguments(index, query)
         self._call("search", *given, float(min_score), audit(index, length, query, hits))
 
-    def pack(self, rows, storage, outputs, inputs, strips):
+    def pack(self, format, rows, storage, outputs, inputs, strips):
         weights = Memory(rows, outputs * inputs * DTYPES[storage].itemsize)
-        out = Memory(strips, lib.matrix_bytes(lib.Format.int8, outputs, inputs), written=True)
-        self._call("pack", weights, storage, outputs, inputs, out)
+        out = Memory(strips, lib.matrix_bytes(format, outputs, inputs), written=True)
+        self._call("pack", format.value, weights, storage, outputs, inputs, out)
 
     def repack(self, format, rows, outputs, inputs, strips):
         channels, size = lib.block_size(format)

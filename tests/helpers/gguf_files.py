@@ -92,7 +92,7 @@ def assert_runs_as(path, reference):
     model = foveal.load(path, threshold=0)
     assert foveal.status(model).unfused_reason is None
     assert _drift(model(IDS).logits[0], expected[0]) < 5e-3
-    native, _ = open_model(str(path), "int8").load(0)
+    native, _ = open_model(str(path), "rot8").load(0)
     assert isinstance(native, NativeModel)
     logits = np.array(native.forward([Span(IDS[0].tolist(), native.new_cache(), IDS.shape[1])]))
     assert _drift(torch.from_numpy(logits), expected[0]) < 5e-3
@@ -106,7 +106,7 @@ def _drift(logits, expected):
 
 def refusal(path):
     with pytest.raises(FovealError) as caught:
-        open_model(str(path), "int8")
+        open_model(str(path), "rot8")
     message = str(caught.value)
     assert message.startswith(f"cannot open the model {path}: ")
     assert "\n" not in message

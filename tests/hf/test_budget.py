@@ -35,7 +35,7 @@ def assert_identical(ours, theirs):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 4}])
 def test_native_layers_give_the_same_bits(reload, options):
     plain, ids = tiny("granitemoe"), tokens(1020)
-    settings = {"weights": "int8", "threshold": 0.01, "cache_dtype": None}
+    settings = {"weights": "rot8", "threshold": 0.01, "cache_dtype": None}
     expected = generate(reload(plain, **settings), ids, **options)
     model = reload(plain, **settings, memory="1.2MB")
     assert_identical(generate(model, ids, **options), expected)

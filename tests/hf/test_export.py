@@ -13,7 +13,7 @@ from helpers.models import HYBRID, tiny, tokens
 PARTIAL = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 
 
-@pytest.mark.parametrize("weights", ["int8", "float32"])
+@pytest.mark.parametrize("weights", ["rot8", "float32"])
 def test_weights_are_views_and_tied_ones_are_one(reload, weights):
     model = reload(tiny(tie_word_embeddings=True), weights=weights, cache_dtype=None)
     model(tokens(3), output_hidden_states=True)  # transformers leaves idle hooks behind.
@@ -75,5 +75,5 @@ def test_an_edit_that_the_blocks_would_not_follow(reason):
 
 
 def test_offloaded_experts(reload):
-    model = reload(tiny("granitemoe"), weights="int8", cache_dtype=None, experts="50%")
+    model = reload(tiny("granitemoe"), weights="rot8", cache_dtype=None, experts="50%")
     assert why_not_native(model) == "its experts are offloaded"

@@ -39,7 +39,7 @@ def test_float32_equals_transformers(kernel, reload, native_calls, variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, variant):
     dense, ids = varied(variant), tokens(100)
-    model = reload(dense, weights="int8")
+    model = reload(dense, weights="rot8")
     fused = model(ids).logits
     modules = by_modules(model)(ids).logits
     assert native_calls == [len(dense.model.layers)]
@@ -49,7 +49,7 @@ def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls
 
 
 def test_chunks_do_not_change_int8_through_the_codes(reload):
-    model, ids = reload(varied("granitemoe"), weights="int8", threshold=0.01), tokens(1100)
+    model, ids = reload(varied("granitemoe"), weights="rot8", threshold=0.01), tokens(1100)
     assert divergence(stepwise(model, ids, [700, 1099, 1100]), model(ids).logits) < 1e-4
     assert foveal.status(model).exact_fraction < 0.9
 
@@ -202,7 +202,7 @@ def test_changes_to_the_modules_are_obeyed(reload, native_calls, kind):
 
 
 @pytest.mark.filterwarnings("ignore:Foveal is using exact")
-@pytest.mark.parametrize(("weights", "tolerance"), [("float32", 1e-4), ("int8", 0.1)])
+@pytest.mark.parametrize(("weights", "tolerance"), [("float32", 1e-4), ("rot8", 0.1)])
 def test_gradients_reach_the_inputs(reload, weights, tolerance):
     dense, x = varied(), torch.randn(1, 20, 96, requires_grad=True)
     model = reload(dense, weights=weights)
@@ -225,7 +225,7 @@ def test_overflow_in_a_middle_layer_widens_only_its_index(reload):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-@pytest.mark.parametrize("weights", ["int8", "float32"])
+@pytest.mark.parametrize("weights", ["rot8", "float32"])
 def test_a_copy_runs_on_its_own_weights(reload, native_calls, clone, weights):
     model, ids = reload(varied("granitemoe"), weights=weights), tokens(30)
     expected, other = model(ids).logits, clone(model)

@@ -18,7 +18,7 @@ def use_kernel():
     lib.use_kernel(before)
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("weights", ["float32", "rot8"])
 @pytest.mark.parametrize(("writer", "reader"), list(permutations(lib.available_kernels(), 2)))
 def test_a_cache_moves_between_kernels(use_kernel, tmp_path, weights, writer, reader):
     tiny().save_pretrained(tmp_path)

@@ -51,7 +51,7 @@ def test_an_option_that_nothing_applies_is_named_at_every_start(save_tiny, chang
         with pytest.warns(
             UserWarning, match=f"sets {next(iter(changes))}, which neither"
         ) as caught:
-            model, _ = open_model(folder, "int8").load(0)
+            model, _ = open_model(folder, "rot8").load(0)
         assert (type(model), len(caught)) == (NativeModel, 1)
 
 

@@ -15,7 +15,7 @@ from foveal.hf.native.bridge import use_native_blocks
 from foveal.hf.native.export import export
 from foveal.hf.packed.install import install_weights
 from foveal.hf.packed.modules import PackedLinear
-from foveal.host.weights import Weight
+from foveal.host.weights import ROUNDED_FORMATS, Weight
 from foveal.memory import offload_experts
 from foveal.ops.packed import dequantize, quantize
 
@@ -30,9 +30,9 @@ MIXTURE = {"num_local_experts": 3, "num_experts_per_tok": 2}
 
 def weight_in(format, shape, seed):
     """A random weight, and its values as a tensor."""
-    if format == "int8":
-        matrix = quantize(0.05 * torch.randn(shape))
-        return Weight("int8", shape, matrix.data.numpy()), dequantize(matrix)
+    if format in ROUNDED_FORMATS:
+        matrix = quantize(0.05 * torch.randn(shape), format)
+        return Weight(format, shape, matrix.data.numpy()), dequantize(matrix)
     weight, values = random_weight(format, shape, 0.05, seed)
     return weight, torch.from_numpy(values).float()
 
@@ -69,9 +69,9 @@ def installed(dense, weights, label="mix"):
 
 # Neighbours in the list share an input, and so mix all three forms of it.
 MIXES = {
-    "every format": ("qwen2", ["int8", *GGUF_FORMATS], {"num_hidden_layers": 3}),
+    "every format": ("qwen2", [*ROUNDED_FORMATS, *GGUF_FORMATS], {"num_hidden_layers": 3}),
     "tied": ("llama", ["q6_k", "int8", "float16", "q4_k"], {"tie_word_embeddings": True}),
-    "experts": ("granitemoe", ["q4_k", "int8", "iq4_xs", "float32", "q5_0"], MIXTURE),
+    "experts": ("granitemoe", ["q4_k", "rot8", "iq4_xs", "float32", "q5_0"], MIXTURE),
 }
 
 

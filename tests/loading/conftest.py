@@ -46,7 +46,7 @@ def loads(monkeypatch):
 def logits():
     """Runs a `Model`, or opens one by its name, and returns its logits for a fixed text."""
 
-    def logits(model, weights="int8"):
+    def logits(model, weights="rot8"):
         if not hasattr(model, "forward"):
             model, _ = open_model(str(model), weights).load(0)
         return np.array(model.forward([Span(IDS, model.new_cache(), len(IDS))]))

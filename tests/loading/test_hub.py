@@ -96,8 +96,8 @@ def test_modules_never_meet_the_tokenizer_of_another_revision(source, tmp_path, 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     (source / "generation_config.json").unlink()  # So the snapshots count as unfinished.
     cache_as(tmp_path, "us/llama", source)
-    open_model("us/llama", "int8").load(0)
-    opened = open_model("us/llama", "int8")
+    open_model("us/llama", "rot8").load(0)
+    opened = open_model("us/llama", "rot8")
     cache_as(tmp_path, "us/llama", source, commit="b" * 40)
     with pytest.raises(FovealError, match="changed while it was opening"):
         opened.load(0, modules=True)
@@ -111,7 +111,7 @@ def test_a_model_is_prepared_by_the_run_that_downloads_it(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     weights = cache_as(tmp_path, "us/llama", small_folder) / "model.safetensors"
     weights.rename(tmp_path / "elsewhere")
-    opened = open_model("us/llama", "int8")
+    opened = open_model("us/llama", "rot8")
     (tmp_path / "elsewhere").rename(weights)  # As if `load` had downloaded it.
     if is_updated:
         cache_as(tmp_path, "us/llama", small_folder, commit="b" * 40)

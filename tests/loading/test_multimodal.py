@@ -68,7 +68,7 @@ def test_a_call_with_an_image_equals_transformers(reload, monkeypatch, name):
     steps = generated(dense, **inputs)
     torch.testing.assert_close(generated(model, **inputs), steps, atol=3e-4, rtol=0)
     assert len(runs) >= 3  # Only the prompt may need the modules.
-    assert divergence(reload(dense, weights="int8")(**inputs).logits, expected) < 0.03
+    assert divergence(reload(dense, weights="rot8")(**inputs).logits, expected) < 0.03
 
 
 @pytest.mark.filterwarnings("ignore:Foveal is using exact attention")
@@ -82,11 +82,11 @@ def test_images_see_each_other_in_windows_that_span_the_context(reload):
 def test_the_text_model_alone_is_prepared(save, logits, loads, name):
     folder, dense = save(name)
     first = logits(folder)
-    model, _ = open_model(str(folder), "int8").load(0)
+    model, _ = open_model(str(folder), "rot8").load(0)
     assert (type(model), len(loads)) == (NativeModel, 1)
     np.testing.assert_array_equal(logits(model), first)
     assert 0 < divergence(torch.from_numpy(first)[None], dense(IDS).logits) < 0.03
-    names = PreparedFolder().find_weights(Origin.of(str(folder), "int8"))
+    names = PreparedFolder().find_weights(Origin.of(str(folder), "rot8"))
     assert not [x for x in names if "vision" in x or "visual" in x or "modal" in x]
     assert model.fingerprint == TransformersModel(foveal.load(folder, threshold=0)).fingerprint
     foveal.Session(folder, cache=False).ask("Why?", max_new_tokens=2)
@@ -103,7 +103,7 @@ def test_a_towers_buffers_are_widened_without_a_blank_text_model(tmp_path, monke
     model = load_plain(str(tmp_path), "auto")
     assert model.model.audio_tower.layers[0].self_attn.softcap.dtype == torch.bfloat16
     monkeypatch.setattr(type(model), "_from_config", None)
-    make_fast(model, "int8")
+    make_fast(model, "rot8")
     assert all(torch.equal(model.get_buffer(name), x) for name, x in expected.items())
 
 

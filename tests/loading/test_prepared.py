@@ -57,7 +57,7 @@ def test_later_runs_have_the_same_settings_tokens_and_warnings(source, loads):
 
     def run():
         with warnings.catch_warnings(record=True, action="always") as caught:
-            opened = open_model(str(source), "int8")
+            opened = open_model(str(source), "rot8")
             model, settings = opened.load(0.02)
         sizes = opened.context_length, opened.vocab_size, opened.hidden_size, opened.num_layers
         ids = encode_chat(opened.tokenizer, [("user", "Why <end>?")])
@@ -74,9 +74,9 @@ def test_later_runs_have_the_same_tokenizer(source, merge):
     vocab = {piece: i for i, piece in enumerate(["c", *merge, "".join(merge), "cc"])}
     backend = Tokenizer(models.BPE(vocab | {"a": vocab.get("a", 5)}, [merge, ("c", "c")]))
     PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(source)
-    first = open_model(str(source), "int8")
+    first = open_model(str(source), "rot8")
     first.load(0)
-    later = open_model(str(source), "int8").tokenizer.definition
+    later = open_model(str(source), "rot8").tokenizer.definition
     assert Tokenizer.from_str(later).to_str() == first.tokenizer.definition
 
 
@@ -88,7 +88,9 @@ def test_the_fingerprint_is_that_of_the_released_store(tmp_path, small_folder, l
     at_zero = open_model(str(folder), "int8").load(0)[0].fingerprint
     assert digest([open_model(str(folder), "int8").load(0.01)[0].fingerprint, False]) == key
     assert len(loads) == 1
-    assert at_zero == TransformersModel(foveal.load(folder, threshold=0)).fingerprint
+    assert (
+        at_zero == TransformersModel(foveal.load(folder, weights="int8", threshold=0)).fingerprint
+    )
 
 
 def test_the_first_run_reports_progress_and_frees_the_loaded_model(source, monkeypatch):
@@ -101,7 +103,7 @@ def test_the_first_run_reports_progress_and_frees_the_loaded_model(source, monke
 
     monkeypatch.setattr(Checkpoint, "model", watched)
     with progress.listening(lambda *report: reports.append(report)):
-        model, _ = open_model(str(source), "int8").load(0)
+        model, _ = open_model(str(source), "rot8").load(0)
     assert isinstance(model, NativeModel)
     assert [module() for module in modules] == [None]
     assert [step for step, done, total in reports if done == total] == ["Rounding", "Saving"]
@@ -118,7 +120,7 @@ def test_tied_weights_are_stored_once_and_all_are_aligned(save_tiny, prepared, l
 def test_any_path_to_a_folder_finds_its_prepared_model(source, loads, logits, monkeypatch):
     logits(source)
     monkeypatch.chdir(source)
-    assert open_model(".", "int8").load(0)[0].traits.name == "."
+    assert open_model(".", "rot8").load(0)[0].traits.name == "."
     assert len(loads) == 1
 
 
@@ -130,7 +132,7 @@ def test_some_native_models_are_not_prepared(source, prepared, logits, case):
     if case == "other tokenizer":
         (source / "tokenizer.json").unlink()
         ByT5Tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(source)
-    weights = "float32" if case == "float32" else "int8"
+    weights = "float32" if case == "float32" else "rot8"
     model, _ = open_model(str(source), weights).load(0)
     gc.collect()
     assert isinstance(model, NativeModel)
@@ -142,7 +144,7 @@ def test_some_native_models_are_not_prepared(source, prepared, logits, case):
 
 
 def test_another_family_says_once_why_it_runs_through_transformers(save_tiny, prepared):
-    opened = open_model(str(save_tiny("olmo")), "int8")
+    opened = open_model(str(save_tiny("olmo")), "rot8")
     with pytest.warns(UserWarning, match="runs through transformers.*: .*olmo") as caught:
         model, _ = opened.load(0)
     assert (type(model), len(caught), prepared.exists()) == (TransformersModel, 1, False)
@@ -151,6 +153,6 @@ def test_another_family_says_once_why_it_runs_through_transformers(save_tiny, pr
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_modules_are_given_on_request_even_if_the_model_is_prepared(source, logits):
     expected = logits(source)
-    model, _ = open_model(str(source), "int8").load(0, modules=True)
+    model, _ = open_model(str(source), "rot8").load(0, modules=True)
     assert isinstance(model, TransformersModel)
     np.testing.assert_allclose(logits(model), expected, atol=1e-4)

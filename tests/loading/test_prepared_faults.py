@@ -87,7 +87,7 @@ def test_only_the_models_own_files_and_the_versions_count(source, logits, loads,
     logits(source)
     assert len(loads) == 1
     (source / "chat_template.jinja").unlink()
-    assert open_model(str(source), "int8").tokenizer.chat_template is None
+    assert open_model(str(source), "rot8").tokenizer.chat_template is None
     logits(source)
     (source / "added_tokens.json").write_text("{}")
     logits(source)
@@ -189,7 +189,7 @@ def test_a_model_that_cannot_be_kept_runs_from_memory(
 def test_another_users_model_in_our_folder_is_not_used(small_folder, prepared, logits, monkeypatch):
     logits(small_folder)
     [model] = prepared.iterdir()
-    origin, stat = manifest.Origin.of(str(small_folder), "int8"), Path.stat
+    origin, stat = manifest.Origin.of(str(small_folder), "rot8"), Path.stat
 
     def with_another_owner(path, **options):
         info = stat(path, **options)
@@ -207,7 +207,7 @@ def test_a_lack_of_memory_is_not_taken_for_a_missing_model(small_folder, logits,
     logits(small_folder)
     monkeypatch.setattr(mmap, "mmap", refuse)
     with pytest.raises(MemoryError, match="cannot map the weights"):
-        open_model(str(small_folder), "int8")
+        open_model(str(small_folder), "rot8")
 
 
 def test_an_interrupt_leaves_nothing(small_folder, prepared, logits):
@@ -221,7 +221,7 @@ def test_an_interrupt_leaves_nothing(small_folder, prepared, logits):
 
 def test_two_first_runs_at_once_leave_one_model(small_folder, prepared, logits, loads):
     others = []
-    with when_saving(lambda: others.append(open_model(str(small_folder), "int8").load(0)[0])):
+    with when_saving(lambda: others.append(open_model(str(small_folder), "rot8").load(0)[0])):
         expected = logits(small_folder)
     same(logits(others[0]), expected)
     same(logits(small_folder), expected)
@@ -230,7 +230,7 @@ def test_two_first_runs_at_once_leave_one_model(small_folder, prepared, logits, 
 
 def test_a_model_outlives_its_folder(small_folder, prepared, logits, loads):
     expected = logits(small_folder)
-    opened = open_model(str(small_folder), "int8")
+    opened = open_model(str(small_folder), "rot8")
     shutil.rmtree(prepared)
     same(logits(opened.load(0)[0]), expected)
     assert len(loads) == 1

@@ -102,14 +102,14 @@ def test_mxfp4_in_float32_is_what_transformers_gives(mxfp4):
     assert divergence(model(IDS).logits, dense(IDS).logits) < 1e-4
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["rot8", "int4"])
 def test_mxfp4_experts_keep_their_blocks(mxfp4, logits, loads, weights):
     model, dense = foveal.load(mxfp4, weights=weights, threshold=0), dequantised(mxfp4)
     assert_same_weights(model, dense, ".experts.")
     assert packed_weights(model)[f"{EXPERTS}.3.down_proj.weight"].format == "mxfp4"
     assert (foveal.status(model).weights, foveal.status(model).unfused_reason) == (weights, None)
     expected = model(IDS).logits
-    assert divergence(expected, dense(IDS).logits) < (0.03 if weights == "int8" else 0.5)
+    assert divergence(expected, dense(IDS).logits) < (0.03 if weights == "rot8" else 0.5)
     for _ in ("cold", "warm"):
         np.testing.assert_allclose(logits(mxfp4, weights), expected[0], atol=1e-4)
     assert len(loads) == 2
@@ -142,7 +142,7 @@ def test_fp8_is_rounded_as_its_dequantised_weights_would_be(save, kind):
 
     dense.save_pretrained(folder / "floats")
     AutoTokenizer.from_pretrained(folder).save_pretrained(folder / "floats")
-    for weights in ("int8", "int4"):
+    for weights in ("rot8", "int4"):
         model, expected = (foveal.load(x, weights=weights) for x in (folder, folder / "floats"))
         assert foveal.status(model).unfused_reason is None
         if "experts" in kind or weights == "int4":  # Some of what they read is then in 16 bits.

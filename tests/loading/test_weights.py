@@ -31,16 +31,16 @@ def test_other_architectures_go_module_by_module(reload, family, changes):
     dense, ids = tiny(family, **changes), tokens(80)
     expected = dense(ids).logits
     assert_same(reload(dense)(ids).logits, expected)
-    model = reload(dense, weights="int8")
+    model = reload(dense, weights="rot8")
     stops = [78, 79, 80] if family == "mamba" else [70, 79, 80]  # It goes on a token at a time.
     assert 0 < divergence(stepwise(model, ids, stops), expected) < 0.03
-    assert foveal.status(model).weights == "int8"
+    assert foveal.status(model).weights == "rot8"
     assert foveal.status(model).unfused_reason
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "mixtral"])
 def test_only_norms_and_routers_keep_their_floats(reload, family):
-    model = reload(tiny(family, tie_word_embeddings=True), weights="int8")
+    model = reload(tiny(family, tie_word_embeddings=True), weights="rot8")
     assert all(p.ndim == 1 or len(p) <= 8 for p in model.parameters())
     model.tie_weights()
     assert len(pickle.dumps(model)) < 2 * sum(buffer.nbytes for buffer in model.buffers())
@@ -48,7 +48,7 @@ def test_only_norms_and_routers_keep_their_floats(reload, family):
 
 
 def test_a_sixteen_bit_checkpoint_computes_in_float32(reload, tmp_path):
-    model = reload(tiny("gemma3_text").bfloat16(), weights="int8")
+    model = reload(tiny("gemma3_text").bfloat16(), weights="rot8")
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     assert model(tokens(5)).logits.dtype == torch.float32
     for name, buffer in plain.named_buffers():
@@ -56,9 +56,9 @@ def test_a_sixteen_bit_checkpoint_computes_in_float32(reload, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
-def test_an_int8_model_saves_as_plain_floats(reload, tmp_path, family):
+def test_a_rounded_model_saves_as_plain_floats(reload, tmp_path, family):
     dense, ids = tiny(family, tie_word_embeddings=True), tokens(50)
-    reload(dense, weights="int8").save_pretrained(tmp_path / "saved")
+    reload(dense, weights="rot8").save_pretrained(tmp_path / "saved")
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert 0 < divergence(plain(ids).logits, dense(ids).logits) < 0.02
 
@@ -121,12 +121,12 @@ def test_tensors_that_no_answer_needs_are_only_named(tmp_path, tensor):
 
 
 def test_mistakes_are_named(reload, tmp_path):
-    with pytest.raises(ValueError, match="'int8', 'int4' or 'float32', not 'int3'"):
+    with pytest.raises(ValueError, match="'rot8', 'int8', 'int4' or 'float32', not 'int3'"):
         reload(tiny(), weights="int3")
     with pytest.raises(ValueError, match=r"no config\.json"):
         foveal.load(tmp_path)
     with pytest.raises(IndexError, match="row 128"):
-        reload(tiny(), weights="int8")(torch.tensor([[128]]))
+        reload(tiny(), weights="rot8")(torch.tensor([[128]]))
     weights = tmp_path / "model" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ValueError, match="cannot load the weights"):

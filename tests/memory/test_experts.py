@@ -41,7 +41,7 @@ STOPS = [40, 41, 42, 51, 52, 55, 64, 65]  # A prompt, decoding and verification.
 
 @pytest.fixture
 def model(reload):
-    return reload(tiny("granitemoe", **MIXTURE), weights="int8")
+    return reload(tiny("granitemoe", **MIXTURE), weights="rot8")
 
 
 def store_of(model):
@@ -61,7 +61,7 @@ def run(slots, layer, needed):
 @pytest.mark.parametrize("path", ["native", "hooked", "mixtral"])
 def test_outputs_are_identical_under_every_budget_and_policy(reload, path):
     model = reload(
-        tiny("mixtral" if path == "mixtral" else "granitemoe", **MIXTURE), weights="int8"
+        tiny("mixtral" if path == "mixtral" else "granitemoe", **MIXTURE), weights="rot8"
     )
     if path == "hooked":
         model.model.layers[0].register_forward_hook(lambda *_: None)
@@ -125,7 +125,7 @@ def test_offloading_while_loading(model, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the weights' regions")
 def test_the_memory_is_given_back(reload):
     sizes = {"hidden_size": 192, "intermediate_size": 1024, "num_local_experts": 16}
-    model = reload(tiny("granitemoe", **sizes), weights="int8")
+    model = reload(tiny("granitemoe", **sizes), weights="rot8")
     model(tokens(20))
     gc.collect()
     before = psutil.Process().memory_info().rss
@@ -164,7 +164,7 @@ def prefetching(model):
 
 
 def test_prefetches_are_counted_and_their_thread_ends_with_the_model(reload):
-    model, ids = reload(tiny("granitemoe", **MIXTURE), weights="int8"), tokens(65)
+    model, ids = reload(tiny("granitemoe", **MIXTURE), weights="rot8"), tokens(65)
     expected, before = stepwise(model, ids, STOPS), set(threading.enumerate())
     store = prefetching(model)
     assert torch.equal(stepwise(model, ids, STOPS), expected)
@@ -271,7 +271,7 @@ def test_budgets(model):
 def test_mistakes_are_named(model, reload):
     with pytest.raises(FovealError, match="not 'lfu'"):
         offload_experts(model, "25%", policy="lfu")
-    for other in (reload(tiny(), weights="int8"), reload(tiny("granitemoe"))):
+    for other in (reload(tiny(), weights="rot8"), reload(tiny("granitemoe"))):
         with pytest.raises(FovealError, match="no packed experts"):
             offload_experts(other, "25%")
     for settings, cause in [

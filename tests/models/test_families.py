@@ -60,7 +60,7 @@ def test_float32_equals_transformers(reload, variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_int8_is_near_transformers_and_equals_the_loaded_model(reload, variant):
     dense, ids = varied(variant), tokens(100)
-    loaded = reload(dense, weights="int8", cache_dtype=None)
+    loaded = reload(dense, weights="rot8", cache_dtype=None)
     assert foveal.status(loaded).unfused_reason is None
     model = native(loaded)
     logits = logits_in_chunks(model, ids[0].tolist(), [100])
@@ -69,7 +69,7 @@ def test_int8_is_near_transformers_and_equals_the_loaded_model(reload, variant):
     tolerance = 1e-5 if getattr(dense.config, "final_logit_softcapping", None) else 0
     theirs = stepwise(loaded, ids, [60, 99, 100])[0]
     torch.testing.assert_close(logits, theirs, atol=tolerance, rtol=0)
-    assert model.traits.weight_format == "int8"
+    assert model.traits.weight_format == "rot8"
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -34,7 +34,8 @@ def model():
     ("family", "weights"),
     [
         ("qwen3", "float32"),
-        *((family, "int8") for family in ("granitemoe", "gemma2", "gemma4_text", "qwen3_5_text")),
+        ("llama", "int8"),
+        *((family, "rot8") for family in ("granitemoe", "gemma2", "gemma4_text", "qwen3_5_text")),
     ],
 )
 def test_no_bit_depends_on_chunks_threads_or_neighbours(
@@ -227,7 +228,7 @@ def test_a_weight_must_fill_its_shape(fields, message):
 
 
 def test_weights_may_be_read_only_and_outlive_their_model(reload):
-    loaded, ids = reload(varied(), weights="int8", cache_dtype=None), tokens(20)
+    loaded, ids = reload(varied(), weights="rot8", cache_dtype=None), tokens(20)
     expected, (config, weights) = loaded(ids).logits[0], export(loaded)
     for weight in weights.values():
         weight.data.flags.writeable = False

@@ -38,9 +38,14 @@ def with_faults(code, kernel=""):
 
 @pytest.mark.parametrize("build", ["arm-gcc", "arm-clang"])
 @pytest.mark.parametrize(
-    ("cpu", "kernels"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]
+    ("cpu", "kernels"),
+    [
+        ("max", ["i8mm", "neon", "portable"]),
+        ("neoverse-n1", ["neon", "portable"]),
+        ("cortex-a72", ["portable"]),
+    ],
 )
-def test_arm_takes_neon_only_with_the_dot_product(build, cpu, kernels):
+def test_arm_takes_the_best_kernel_that_it_has(build, cpu, kernels):
     driver = ROOT / "build" / build / "tests" / "native" / "driver"
     assert survey(["qemu-aarch64", "-cpu", cpu, driver]) == (kernels[0], kernels)
 
@@ -59,7 +64,9 @@ def test_a_fault_in_any_entry_or_format_is_skipped_with_a_warning(code):
     warned = re.findall(r"the (\w+) kernel failed .*`(\w+)`.* uses sound instead", result.stderr)
     assert len(ENTRIES) >= 12
     products = [f"{format}_{path}" for format in FORMATS for path in ("decode", "prefill")]
-    assert warned == [(x, x) for x in ENTRIES] + [(x, "multiply") for x in products]
+    # A rounded input is the kernel's own affair, so its fault shows in the product.
+    entries = [(x, "multiply" if x == "round_rotated" else x) for x in ENTRIES]
+    assert warned == entries + [(x, "multiply") for x in products]
 
 
 def test_asking_for_a_faulty_kernel_is_an_error():

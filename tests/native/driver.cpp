@@ -103,9 +103,10 @@ void run(Request& r) {
     const double min_score = r.real();
     search(keys, query, min_score, r.array<bool>());
   } else if (operation == "pack") {
+    const Format format = Format(r.integer());
     const void* rows = r.array<void>();
     const int storage = r.integer(), outputs = r.integer(), inputs = r.integer();
-    pack(rows, Storage(storage), outputs, inputs, r.array<std::byte>());
+    pack(format, rows, Storage(storage), outputs, inputs, r.array<std::byte>());
   } else if (operation == "repack") {
     const Format format = Format(r.integer());
     const uint8_t* rows = r.array<uint8_t>();

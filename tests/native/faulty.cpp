@@ -43,8 +43,9 @@ std::vector<Kernels> supported_kernels() {
     kEncoders.encode(index, head, block);
     record_at(index, head, block).value_codes[100] ^= 1;
   };
-  add("pack_strip").pack_strip = [](auto rows, Storage type, int outputs, int inputs, auto strip) {
-    kEncoders.pack_strip(rows, type, outputs, inputs, strip);
+  add("pack_strip").pack_strip = [](Format format, auto rows, Storage type, int outputs, int inputs,
+                                    auto strip) {
+    kEncoders.pack_strip(format, rows, type, outputs, inputs, strip);
     strip[100] ^= std::byte{1};
   };
   add("prepare_input").prepare_input = [](auto form, auto input, int count, auto, auto out) {
@@ -86,6 +87,9 @@ std::vector<Kernels> supported_kernels() {
   };
   add("delta_rule").delta_rule = kProducts.state_space;
   add("state_space").state_space = kProducts.delta_rule;
+  add("round_rotated").round_rotated = [](const float* input, int count, std::byte* out) {
+    kEncoders.prepare_input(InputForm::kRotated, input, count, InputOrder::kHalves, out);
+  };
   add_formats(add);
   add("sound");
   add("portable");

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import foveal
+from foveal.host.weights import ROUNDED_FORMATS
 from foveal.ops.native import lib
 from foveal.ops.packed import linear, quantize
 
@@ -43,15 +44,16 @@ def test_an_index_has_the_same_bytes(kernel, dtype, dim):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("inputs", [7, 200])
-def test_int8_weights_have_the_same_bytes(kernel, dtype, inputs):
+@pytest.mark.parametrize("format", ROUNDED_FORMATS)
+def test_rounded_weights_have_the_same_bytes(kernel, format, dtype, inputs):
     weight = awkward(torch.randn(650, inputs)).to(dtype)
-    assert torch.equal(*and_portable(lambda: quantize(weight).data))
+    assert torch.equal(*and_portable(lambda: quantize(weight, format).data))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 13])
 def test_int8_products_have_the_same_integer_sums(kernel, tokens):
     """One group leaves no float sum to round differently, so the products are equal to the bit."""
-    matrix, x = quantize(torch.randn(70, 32)), torch.randn(tokens, 32)
+    matrix, x = quantize(torch.randn(70, 32), "int8"), torch.randn(tokens, 32)
     assert torch.equal(*and_portable(lambda: linear(x, matrix)))
 
 

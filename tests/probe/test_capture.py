@@ -24,7 +24,7 @@ def on_path(model, path, reload):
     elif path == "index":
         return foveal.enable(model)
     elif path == "native":
-        return reload(model, weights="int8", threshold=0.01, cache_dtype=None)
+        return reload(model, weights="rot8", threshold=0.01, cache_dtype=None)
     return model
 
 

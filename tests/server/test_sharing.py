@@ -136,7 +136,7 @@ def test_shutting_down_tells_the_clients(serve, roomy, monkeypatch):
 
 
 def test_a_request_that_arrives_after_the_stop_is_ended_too(folder):
-    thread = EngineThread(lambda: start_engine(open_model(str(folder), "int8"), 0, False))
+    thread = EngineThread(lambda: start_engine(open_model(str(folder), "rot8"), 0, False))
     request, ends = Request([[5]]), []
     thread.stop()
     thread.submit(request, RequestHandle(pytest.fail, ends.append))
@@ -216,7 +216,7 @@ def converse(served, number, turns=2):
 
 @pytest.mark.parametrize("cache", [True, False])
 def test_conversations_under_eviction_equal_their_solo_runs(serve, cache, monkeypatch):
-    settings = {"weights": "int8", "threshold": 0.01}
+    settings = {"weights": "rot8", "threshold": 0.01}
     alone = serve(cache=False, **settings)
     expected = [converse(alone, number) for number in range(16)]
     monkeypatch.setattr(
@@ -238,7 +238,7 @@ def test_conversations_under_eviction_equal_their_solo_runs(serve, cache, monkey
 @pytest.mark.slow
 def test_memory_stays_flat_over_500_requests(serve, set_threads):
     set_threads(1)  # The clients need a core too.
-    served = serve(memory=3_000_000, weights="int8", threshold=0.01)
+    served = serve(memory=3_000_000, weights="rot8", threshold=0.01)
 
     def resident_after(numbers):
         with ThreadPoolExecutor(16) as pool:

@@ -61,8 +61,8 @@ class HalfRight:
     ("family", "changes", "options"),
     [
         ("llama", {}, {}),
-        ("granitemoe", {}, {"weights": "int8", "threshold": 0.01}),
-        ("llama", {}, {"weights": "int8", "threshold": 0.01, "memory": 20_000_000}),
+        ("granitemoe", {}, {"weights": "rot8", "threshold": 0.01}),
+        ("llama", {}, {"weights": "rot8", "threshold": 0.01, "memory": 20_000_000}),
         ("phi3", LONGROPE | {"original_max_position_embeddings": 640}, {}),
     ],
 )
@@ -76,7 +76,7 @@ def test_any_drafts_leave_the_answer_as_it_was(start, family, changes, options, 
 
 
 def test_int8_logits_are_the_same_bit_for_bit(start):
-    sequence = SoloSequence(start(weights="int8", threshold=0.01).model)
+    sequence = SoloSequence(start(weights="rot8", threshold=0.01).model)
     list(sequence.prefill(tokens(635)[0].tolist()))
     draft = tokens(16)[0].tolist()
     together = sequence.step(*draft)

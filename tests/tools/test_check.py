@@ -42,7 +42,7 @@ def test_needles_lie_at_their_depths(tokenizer):
 
 @pytest.mark.pretrained
 def test_a_real_model_finds_needles_and_keeps_the_text_cached():
-    opened = open_model(SMOL, "int8")
+    opened = open_model(SMOL, "rot8")
     harness = Harness(opened, *opened.load(0.01))
     shared, needles = plant(opened.tokenizer, Document("a.txt", prose(2500)))
     assert any(is_found(harness, needle) for needle in needles)

@@ -9,6 +9,7 @@ from foveal.cli import options
 from foveal.cli.answers import Setup
 from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
+from foveal.settings import DEFAULT_WEIGHTS
 
 
 def ask(
@@ -18,7 +19,7 @@ def ask(
     ],
     question: Annotated[str, typer.Option("--question", "-q", help="What to ask.")],
     model: options.Model = options.DEFAULT_MODEL,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_new_tokens: options.MaxNewTokens = None,
     temperature: options.Temperature = 0.0,

@@ -15,7 +15,7 @@ from foveal.cli.progress import JobProgress
 from foveal.documents.text import check_encoding
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
-from foveal.settings import memory_size
+from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 if TYPE_CHECKING:
     from foveal.tools.batch.jobs import Job
@@ -34,7 +34,7 @@ def batch(
         ),
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_new_tokens: options.MaxNewTokens = None,
     temperature: options.Temperature = 0.0,

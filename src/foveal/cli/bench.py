@@ -14,6 +14,7 @@ from foveal.cli.console import print_table
 from foveal.cli.progress import ReadingProgress
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     from foveal.tools.bench.race import Timing
@@ -29,7 +30,7 @@ def bench(
     engines: Annotated[
         str, typer.Option(help="dense is Foveal at threshold 0; transformers is unmodified.")
     ] = ",".join(ENGINES),
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     threads: options.Threads = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the speeds in this file.")] = None,

@@ -15,6 +15,7 @@ from foveal.cli.answers import Setup
 from foveal.cli.console import note
 from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
+from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     from foveal.session.answer import Answer
@@ -36,7 +37,7 @@ def chat(
         list[str] | None, typer.Argument(metavar="[FILE...]", help="Documents or folders.")
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_new_tokens: options.MaxNewTokens = None,
     temperature: options.Temperature = 0.0,

@@ -11,6 +11,7 @@ from foveal.cli.console import print_table
 from foveal.cli.progress import passes
 from foveal.documents.document import joined
 from foveal.host.threads import set_threads
+from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     from foveal.tools.check.run import Report
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def check(
     file: options.File,
     model: options.Model = options.SMALL_MODEL,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_tokens: options.MaxTokens = None,
     encoding: options.Encoding = None,

@@ -14,6 +14,7 @@ from foveal.cli.console import note, print_table, printable
 from foveal.cli.progress import TrainingProgress, passes
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +74,7 @@ def convert(
     report_tokens: Annotated[
         int, typer.Option(min=8, help="Tokens of held-out text in the report's contexts.")
     ] = 2048,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     encoding: options.Encoding = None,
     threads: options.Threads = None,
     as_json: options.Json = False,

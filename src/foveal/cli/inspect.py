@@ -19,6 +19,7 @@ from foveal.documents.document import check_text
 from foveal.documents.folders import files_in
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.settings import DEFAULT_WEIGHTS
 from foveal.tools.output import Output
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def inspect(
         str | None, typer.Option("--question", "-q", help="Answer it, and show the sources.")
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_tokens: options.MaxTokens = None,
     max_new_tokens: options.MaxNewTokens = None,

@@ -44,7 +44,8 @@ Threshold = Annotated[
 Weights = Annotated[
     settings.WeightChoice,
     typer.Option(
-        help="int4 is the smallest; float32 keeps the originals. "
+        help="rot8 is the faster and closer of the 8-bit formats; int4 is the smallest; "
+        "float32 keeps the originals. "
         "A GGUF keeps its own types, unless this is float32."
     ),
 ]

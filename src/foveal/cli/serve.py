@@ -11,7 +11,7 @@ from foveal.cli import options
 from foveal.cli.console import note
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
-from foveal.settings import parse_size
+from foveal.settings import DEFAULT_WEIGHTS, parse_size
 
 
 def serve(
@@ -27,7 +27,7 @@ def serve(
     cache_memory: Annotated[str, typer.Option(help="For all caches in memory.")] = "4GB",
     max_queue: Annotated[int, typer.Option(min=1, help="Requests running or waiting.")] = 64,
     max_body: Annotated[str, typer.Option(help="The largest request.")] = "8MB",
-    weights: options.Weights = "int8",
+    weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     no_cache: options.NoCache = False,
     threads: options.Threads = None,

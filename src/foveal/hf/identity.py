@@ -1,14 +1,17 @@
 """Everything about a model that shapes its cache, and nothing about where it was loaded from."""
 
+import gc
 import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from foveal.errors import FovealError
 from foveal.hf.packed.modules import FloatWeight, OffloadedExperts, PackedModule, weight_format
 from foveal.hf.state import decoder_of
 from foveal.host.digest import digest
@@ -17,6 +20,8 @@ from foveal.ops.experts.file import FiledExperts
 from foveal.ops.tensorfile import checksum, dtype_name
 
 Identity = dict[str, Any]  # As JSON; docs/caches.md lists the fields.
+# An attribute of a rot8 decoder: a function that loads its checkpoint again, with other weights.
+RELOAD = "foveal_reload"
 
 _IRRELEVANT = re.compile(
     r"_.*|output_(attentions|hidden_states|router_logits|scores|past)|.*_token_id"
@@ -68,6 +73,27 @@ def fingerprint_fields(identity: Identity, config: Any) -> dict[str, Any]:
     own = identity["config"].items()
     chosen = {key: value for key, value in own if value != defaults.get(key)}
     return {**identity, "rotary": None, "extras": None, "config": chosen}
+
+
+def stored_difference(saved: Identity, ours: Identity, model: nn.Module) -> str | None:
+    """As `difference`, but an unedited rot8 `model` takes what its checkpoint made in int8.
+
+    That was the default, and so is what most stored files have. They know only checksums of the
+    rounded weights, so telling takes two more loads of the checkpoint.
+    """
+    reload = vars(decoder_of(model)).get(RELOAD)
+    if reload and saved["weight_format"] == "int8":
+
+        def identity_in(weights: str) -> Identity:
+            gc.collect()  # A model's modules refer to each other, and would keep its weights.
+            with torch.random.fork_rng([]):
+                other = identify(reload(weights), ours["threshold"], None)
+            return other | {"cache_dtype": ours["cache_dtype"]}
+
+        with suppress(FovealError):  # The checkpoint may be gone.
+            if difference(identity_in("rot8"), ours) is None:
+                ours = identity_in("int8")
+    return difference(saved, ours)
 
 
 def difference(saved: Identity, ours: Identity) -> str | None:

@@ -11,9 +11,10 @@ from foveal.errors import FovealError
 from foveal.host.memory import allocate
 from foveal.host.native import lib
 
-# By name: three float types, "int8", and the block formats, which are named after GGUF's types.
+# By name: three float types, our own two, and the block formats, named after GGUF's types.
 FORMATS: dict[str, lib.Format] = dict(lib.Format.__members__)
 FLOAT_FORMATS = ("float32", "float16", "bfloat16")
+ROUNDED_FORMATS = ("rot8", "int8")  # Any matrix rounds to these, with no calibration.
 
 
 def block_size(format: str) -> tuple[int, int]:
@@ -32,7 +33,7 @@ def packed_bytes(format: str, shape: tuple[int, ...]) -> int:
         return size * math.prod(shape)
     if len(shape) != 2:
         raise FovealError(f"there is no {format!r} format for a {list(shape)} weight")
-    if format != "int8" and shape[1] % channels:
+    if format not in ROUNDED_FORMATS and shape[1] % channels:
         raise FovealError(f"{format} takes rows of a multiple of {channels}, not of {shape[1]}")
     return lib.matrix_bytes(FORMATS[format], *shape)
 
@@ -77,7 +78,7 @@ class Weight:
         out: uint8 [packed_bytes(format, shape)] to hold the weight, in place of new memory
         """
         size = packed_bytes(format, shape)
-        if format == "int8" or len(shape) != 2:
+        if format in ROUNDED_FORMATS or len(shape) != 2:
             raise FovealError(f"a {list(shape)} weight in {format} is not made of GGUF's blocks")
         channels, block_bytes = block_size(format)
         expected = shape[0], shape[1] // channels * block_bytes

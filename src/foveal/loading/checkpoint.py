@@ -4,6 +4,7 @@ import os
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,9 @@ from transformers import (
 
 from foveal.errors import FovealError
 from foveal.hf.enable import enable
+from foveal.hf.identity import RELOAD
 from foveal.hf.native.bridge import warn_of_unknown_options
+from foveal.hf.state import decoder_of
 from foveal.hf.stop_tokens import complete_stop_tokens
 from foveal.hf.tokenizer import checkpoint_tokenizer
 from foveal.loading.gguf.names import model_names
@@ -31,7 +34,13 @@ from foveal.loading.source import Source
 from foveal.loading.weight_choice import choose_weights
 from foveal.loading.weights import load_plain, make_fast, reuse_rounding
 from foveal.ops.checks import check_cache_dtype
-from foveal.settings import DEFAULT_THRESHOLD, WeightChoice, check_threshold, memory_size
+from foveal.settings import (
+    DEFAULT_THRESHOLD,
+    DEFAULT_WEIGHTS,
+    WeightChoice,
+    check_threshold,
+    memory_size,
+)
 
 if TYPE_CHECKING:
     from foveal.loading.gguf.model import GgufModel
@@ -116,7 +125,7 @@ class Checkpoint:
 
             offload = offload_plan(experts)
         if offload and weights == "float32":
-            raise FovealError("float32 experts cannot be offloaded; use weights='int8' or 'int4'")
+            raise FovealError("float32 experts cannot be offloaded; use weights='rot8' or 'int4'")
         # Rounding to int4 takes minutes, so the result of an earlier run is used if there is one.
         origin = Origin.of(self.name, weights) if weights == "int4" else None
         rounded = PreparedFolder().find_weights(origin) if origin else None
@@ -128,6 +137,8 @@ class Checkpoint:
                 reuse_rounding(model, rounded, weights, offload)
             else:
                 make_fast(model, weights, tokenizer, offload, origin)
+        if weights == "rot8":
+            vars(decoder_of(model))[RELOAD] = partial(_reload, self._location, experts)
         return enable(model, threshold=threshold, cache_dtype=cache_dtype, memory=memory)
 
     def plain_model(self) -> PreTrainedModel:
@@ -174,10 +185,14 @@ class Checkpoint:
             raise FovealError(f"cannot load the {part} of {self.name}: {detail}") from error
 
 
+def _reload(location: str, experts: int | str | None, weights: str) -> PreTrainedModel:
+    return Checkpoint(location).model(weights, DEFAULT_THRESHOLD, experts=experts)
+
+
 def load(
     name_or_folder: str | os.PathLike[str],
     *,
-    weights: WeightChoice = "int8",
+    weights: WeightChoice = DEFAULT_WEIGHTS,
     threshold: float = DEFAULT_THRESHOLD,
     cache_dtype: torch.dtype | None = None,
     memory: int | str | None = None,
@@ -185,9 +200,9 @@ def load(
 ) -> PreTrainedModel:
     """Opens a causal LM in the fastest set-up for this CPU, enabled and frozen.
 
-    int8 weights are rounded a tensor at a time while loading, with no calibration. "int4" is
-    smaller, and takes minutes to round the first time; "float32" keeps the originals. A GGUF keeps
-    its own types, unless `weights` is "float32". `experts` is a budget for
+    "rot8" and "int8" weights are rounded a tensor at a time while loading, with no calibration.
+    "int4" is smaller, and takes minutes to round the first time; "float32" keeps the originals. A
+    GGUF keeps its own types, unless `weights` is "float32". `experts` is a budget for
     `foveal.memory.offload_experts`, applied while loading. The other options are those of `enable`.
     `generate` stops at every end token that the checkpoint names, in its configs, its tokenizer or
     its chat template.

@@ -3,6 +3,7 @@
 from typing import get_args
 
 from foveal.errors import FovealError
+from foveal.host.weights import ROUNDED_FORMATS
 from foveal.loading.gguf.source import GgufSource
 from foveal.settings import WeightChoice
 
@@ -12,10 +13,10 @@ AS_STORED = "gguf"  # Each matrix keeps the type that its GGUF file gives it.
 def choose_weights(name: str, weights: str) -> str:
     """The weights that the model `name` runs with: a `WeightChoice`, or `AS_STORED`."""
     is_gguf = GgufSource.of(name) is not None
-    if is_gguf and weights in ("int8", AS_STORED):
+    if is_gguf and weights in (*ROUNDED_FORMATS, AS_STORED):
         return AS_STORED
     if weights not in get_args(WeightChoice):
-        raise FovealError(f"weights must be 'int8', 'int4' or 'float32', not {weights!r}")
+        raise FovealError(f"weights must be 'rot8', 'int8', 'int4' or 'float32', not {weights!r}")
     if is_gguf and weights == "int4":
         raise FovealError(
             f"{name} is a GGUF model, whose weights are never rounded again; leave out int4 to "

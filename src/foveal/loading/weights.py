@@ -20,7 +20,7 @@ from foveal.hf.packed.install import install_weights, packed_weights
 from foveal.hf.packed.mxfp4 import StoredExperts
 from foveal.hf.packed.quantize import quantize_model
 from foveal.hf.unused_weights import check_unused
-from foveal.host.weights import Weight
+from foveal.host.weights import ROUNDED_FORMATS, Weight
 from foveal.loading import progress
 from foveal.loading.multimodal import as_text_model, auto_class, from_text_model, tower_targets
 from foveal.loading.prepared.folder import PreparedFolder
@@ -73,7 +73,7 @@ def make_fast(
     """Rounds the model in place, and gives it native layers if its family has them.
 
     tokenizer: needed for int4, whose rounding runs the model on a text
-    offload: int8 experts then go to their file a layer at a time, and are never all in memory
+    offload: 8-bit experts then go to their file a layer at a time, and are never all in memory
     origin: of an unedited model, from before it was loaded. Its int4 weights are then kept.
     """
     if weights == "int4":
@@ -85,8 +85,8 @@ def make_fast(
         if origin:
             _keep_rounding(model, origin)
     _place_experts(model, weights, offload)
-    if weights == "int8":
-        quantize_model(model, partial(progress.report, "Rounding"))
+    if weights in ROUNDED_FORMATS:
+        quantize_model(model, weights, partial(progress.report, "Rounding"))
         widen_the_rest(model)
     use_native_blocks(model)
     return model
@@ -95,7 +95,7 @@ def make_fast(
 def _round_towers(model: PreTrainedModel, label: str) -> None:
     """They become int8, since int4's text says nothing of them, and prepared models lack them."""
     if towers := tower_targets(model):
-        quantize_model(model, None, towers, label)
+        quantize_model(model, "int8", None, towers, label)
 
 
 def _stored_experts(model: PreTrainedModel) -> dict[str, StoredExperts]:

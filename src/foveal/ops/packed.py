@@ -1,7 +1,7 @@
 """Packed matrices, in any format of `host/weights.py`, and products with them.
 
-int8 and the block formats round their inputs to int8 as they come, with a scale for every 32
-channels, so an outlier channel costs precision in its own group only.
+All but the float formats round their inputs to 8 bits as they come, with a scale for every 32 or
+64 channels, so an outlier channel costs precision in its own group only.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ class ExpertLayout:
     count: int
     hidden_size: int
     intermediate_size: int
-    formats: tuple[str, ...] = ("int8",) * 3  # Of those three matrices, in every expert.
+    formats: tuple[str, ...]  # Of those three matrices, in every expert.
     activation: Activation = SILU
 
     @property
@@ -93,14 +93,18 @@ class ExpertLayout:
         return [expert(None)] * self.count if biases is None else list(map(expert, biases))
 
 
-def quantize(weight: Tensor, out: Tensor | None = None) -> PackedMatrix:
-    """Rounds [outputs, inputs] of any 16- or 32-bit float type to int8, into `out` if given."""
+def quantize(weight: Tensor, format: str, out: Tensor | None = None) -> PackedMatrix:
+    """Rounds [outputs, inputs] of any 16- or 32-bit float type, into `out` if given.
+
+    format: one of `ROUNDED_FORMATS`
+    """
     outputs, inputs = weight.shape
     if out is None:
-        out = allocate((packed_bytes("int8", (outputs, inputs)),), torch.uint8)
+        out = allocate((packed_bytes(format, (outputs, inputs)),), torch.uint8)
     weight = weight.contiguous()
-    lib.pack(weight.data_ptr(), DTYPES.index(weight.dtype), outputs, inputs, out.data_ptr())
-    return PackedMatrix(out, outputs, inputs, "int8")
+    storage = DTYPES.index(weight.dtype)
+    lib.pack(FORMATS[format], weight.data_ptr(), storage, outputs, inputs, out.data_ptr())
+    return PackedMatrix(out, outputs, inputs, format)
 
 
 def dequantize(matrix: PackedMatrix, rows: Tensor | None = None) -> Tensor:

@@ -22,7 +22,13 @@ from foveal.loading.opened import open_model
 from foveal.session.answer import Answer
 from foveal.session.drafts import open_draft, proposer_factory
 from foveal.session.prompt import build_prompt
-from foveal.settings import DEFAULT_THRESHOLD, WeightChoice, check_threshold, memory_size
+from foveal.settings import (
+    DEFAULT_THRESHOLD,
+    DEFAULT_WEIGHTS,
+    WeightChoice,
+    check_threshold,
+    memory_size,
+)
 
 if TYPE_CHECKING:
     from foveal.decode.eagle.drafter import Drafter
@@ -46,7 +52,7 @@ class Session:
         documents: Source | Iterable[Source] = (),
         *,
         system: str | None = None,
-        weights: WeightChoice = "int8",
+        weights: WeightChoice = DEFAULT_WEIGHTS,
         threshold: float = DEFAULT_THRESHOLD,
         cache: bool | str | os.PathLike[str] = True,
         on_progress: Callable[[int, int], None] | None = None,

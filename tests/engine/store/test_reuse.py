@@ -60,7 +60,7 @@ def test_the_longest_common_prefix_is_reused_and_stored_once(models):
     assert sum(stop - start for start, stop in spans()) == distinct
 
 
-@pytest.mark.parametrize("weights", ["int8", "float32"])
+@pytest.mark.parametrize("weights", ["rot8", "float32"])
 def test_the_fast_path_gives_the_same_bits_from_the_store(reload, weights):
     model = reload(tiny("granitemoe"), weights=weights, threshold=0.01, cache_dtype=None)
     ids = text(2300)

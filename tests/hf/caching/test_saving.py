@@ -72,11 +72,11 @@ def test_a_real_model_writes_on_from_a_saved_cache(tokenizer, path):
 
 
 @pytest.mark.parametrize("memory", [None, "1MB"])
-@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("weights", ["float32", "int8", "rot8"])
 def test_format_version_1_opens(weights, memory):
     """These files stand for what users have stored. Never write them again."""
     model = foveal.load(FIXTURES / "model", weights=weights, memory=memory)
-    cache = foveal.Cache.load(FIXTURES / f"{weights}.safetensors", model)
+    cache = foveal.Cache.load(FIXTURES / f"{weights.replace('rot8', 'int8')}.safetensors", model)
     ids = torch.arange(660).square()[None] % 61
     assert torch.equal(cache.token_ids, ids[:, :650])
     expected = model(ids).logits[:, 650:]
@@ -114,7 +114,7 @@ def test_copies_and_caches_that_a_call_made_can_be_saved(path):
     assert torch.equal(pickle.loads(pickle.dumps(cache)).token_ids, ids)
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("weights", ["float32", "rot8"])
 def test_the_same_model_in_another_folder_is_accepted(weights, tmp_path, path):
     tiny().save_pretrained(tmp_path / "a")
     model = foveal.load(tmp_path / "a", weights=weights)
@@ -122,8 +122,8 @@ def test_the_same_model_in_another_folder_is_accepted(weights, tmp_path, path):
     moved = foveal.load(shutil.copytree(tmp_path / "a", tmp_path / "b"), weights=weights)
     assert foveal.Cache.load(path, moved).get_seq_length() == 9
     plain = foveal.enable(AutoModelForCausalLM.from_pretrained(tmp_path / "b"))
-    if weights == "int8":
-        with pytest.raises(FovealError, match="weight format is int8, not float32"):
+    if weights == "rot8":
+        with pytest.raises(FovealError, match="weight format is rot8, not float32"):
             foveal.Cache.load(path, plain)
     else:
         assert foveal.Cache.load(path, plain).get_seq_length() == 9

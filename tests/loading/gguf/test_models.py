@@ -128,5 +128,5 @@ def test_rope_scaling(name, words, path):
 def test_sampling_settings_come_from_the_file(file, path):
     recommended = {"top_k": 20, "top_p": 0.8, "temp": 0.7, "penalty_repeat": 1.1, "mirostat": 0}
     file.keys |= {f"general.sampling.{key}": value for key, value in recommended.items()}
-    _, settings = open_model(str(file.write(path)), "int8").load(0)
+    _, settings = open_model(str(file.write(path)), "rot8").load(0)
     assert (settings.top_k, settings.top_p, settings.repetition_penalty) == (20, 0.8, 1.1)

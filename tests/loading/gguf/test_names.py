@@ -71,12 +71,12 @@ def test_a_split_file_by_any_part(file, path, logits, loads, expected):
 
     third.replace(second)
     with pytest.raises(FovealError, match=f"there is no file {third}"):
-        open_model(str(first), "int8")
+        open_model(str(first), "rot8")
     third.write_bytes(second.read_bytes())
     with pytest.raises(FovealError, match=f"{second.name} is part 3 of 3"):
-        open_model(str(first), "int8")
+        open_model(str(first), "rot8")
     with pytest.raises(FovealError, match="is part 1 of 3"):
-        open_model(str(first.replace(path)), "int8")
+        open_model(str(first.replace(path)), "rot8")
 
 
 FILES = ["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m.q4_k_m.gguf", "m-Q4_K_S.gguf"]
@@ -164,9 +164,9 @@ def test_a_hub_model_downloads_once(hub, file, words, logits, loads, expected):
 def test_what_the_hub_lacks(hub, file):
     file.write(hub[0] / "m-Q4_0.gguf")
     with pytest.raises(FovealError, match=r"no GGUF file fits Q5_0; .* has m-Q4_0\.gguf"):
-        open_model("us/model:Q5_0", "int8")
+        open_model("us/model:Q5_0", "rot8")
     with pytest.raises(FovealError, match="did not give the files of us/other"):
-        open_model("us/other:Q4_0", "int8")
+        open_model("us/other:Q4_0", "rot8")
 
 
 def pull(store, name, file, *layers):
@@ -219,7 +219,7 @@ def test_ollamas_usual_stores(store_name, tmp_path, monkeypatch, file, logits, e
 def test_what_ollamas_store_cannot_give(ollama_store, file):
     def refused(cause, name="tiny:1b"):
         with pytest.raises(FovealError, match=cause):
-            open_model(name, "int8")
+            open_model(name, "rot8")
 
     place = "registry.ollama.ai/library/tiny/1b"
     refused("has no such model")

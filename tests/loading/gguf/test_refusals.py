@@ -105,7 +105,7 @@ def test_the_keys_of_ollamas_own_converter_are_read(file, path, words):
     for role in ("eos", "unknown", "seperator", "padding", "cls", "mask"):
         file.keys[f"tokenizer.ggml.add_{role}_token"] = False
     file.keys["tokenizer.ggml.eos_token_ids"] = [words.eos_token_id, 7]
-    _, settings = open_model(str(file.write(path)), "int8").load(0)
+    _, settings = open_model(str(file.write(path)), "rot8").load(0)
     assert sorted(settings.stop_tokens) == [words.eos_token_id, 7]
 
 

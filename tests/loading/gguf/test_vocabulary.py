@@ -40,7 +40,7 @@ def test_the_tokenizer_and_template_are_the_originals(file, path, words):
     assert (ours.eos_token, ours.pad_token, ours.bos_token) == ("<end>", "<pad>", None)
     chat = [{"role": "user", "content": "Why?"}]
     assert ours.apply_chat_template(chat) == words.apply_chat_template(chat)
-    ids = encode_chat(open_model(str(path), "int8").tokenizer, [("user", "a<end>b")])
+    ids = encode_chat(open_model(str(path), "rot8").tokenizer, [("user", "a<end>b")])
     assert ids.count(words.eos_token_id) == 1  # The template's, and not the message's.
 
 
@@ -50,7 +50,7 @@ def test_a_chat_has_one_start_token_if_the_file_asks(start, add_bos, file, path,
     file.keys["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
     file.keys["tokenizer.ggml.bos_token_id"] = words.pad_token_id
     file.keys["tokenizer.ggml.add_bos_token"] = add_bos
-    ids = encode_chat(open_model(str(file.write(path)), "int8").tokenizer, [("user", "Why?")])
+    ids = encode_chat(open_model(str(file.write(path)), "rot8").tokenizer, [("user", "Why?")])
     assert ids == [words.pad_token_id] * bool(add_bos or start) + words.encode("Why?")
 
 
@@ -142,7 +142,7 @@ def test_kinds_of_tokens_and_where_an_answer_ends(words, path):
     file.keys["tokenizer.ggml.eot_token_id"] = 1026
     file.keys["tokenizer.ggml.eos_token_id"] = 0  # The template ends a turn with another token.
     file.keys |= {"tokenizer.chat_template.tool_use": "tools", "tokenizer.chat_templates": ["a"]}
-    opened = open_model(str(file.write(path)), "int8")
+    opened = open_model(str(file.write(path)), "rot8")
     ids = opened.tokenizer.encode("<think><other>")
     assert ids == [1024, 1027]
     assert opened.tokenizer.decode(ids, skip_special=True) == "<think>"
@@ -182,7 +182,7 @@ def test_suppressed_tokens_are_never_chosen(file, path):
     logits = np.zeros(1024, np.float32)
     logits[[5, 9, 7]] = 3, 2, 1
     for _ in ("cold", "warm"):
-        _, settings = open_model(str(path), "int8").load(0)
+        _, settings = open_model(str(path), "rot8").load(0)
         assert settings.processors is None  # With any, the model would not be prepared.
         assert Sampler(settings.sampling([1], 1, 0, None), [1]).choose(logits) == 7
 

@@ -66,7 +66,8 @@ class Sequence {
 
 Matrix random_matrix(int outputs, int inputs, int seed, Workspace& memory) {
   std::byte* strips = memory.reserve(matrix_bytes(Format::kInt8, outputs, inputs));
-  pack(random_floats(outputs * inputs, seed).data(), Storage::kFloat32, outputs, inputs, strips);
+  pack(Format::kInt8, random_floats(outputs * inputs, seed).data(), Storage::kFloat32, outputs,
+       inputs, strips);
   return {strips, nullptr, outputs, inputs, Format::kInt8};
 }
 

@@ -19,7 +19,7 @@ from foveal.hf.caching.segments import check_storable, checksums_of_rows, extend
 from foveal.hf.caching.stamp import Detail, ModelReference, Stamp
 from foveal.hf.caching.transcript import UNKNOWN, Transcript, to_table
 from foveal.hf.hooks.slots import slots_of
-from foveal.hf.identity import difference, identify
+from foveal.hf.identity import identify, stored_difference
 from foveal.hf.rotary import frequencies_for
 from foveal.hf.state import decoder_of, enabled_state
 from foveal.ops import tensorfile
@@ -106,7 +106,7 @@ class Cache(DynamicCache):
         state = enabled_state(decoder)
         ours = identify(model, state.threshold, cache._cache_dtype)
         with tensorfile.read(Path(path), CACHE) as file, torch.no_grad():
-            if reason := difference(file.fields["model"], ours):
+            if reason := stored_difference(file.fields["model"], ours, model):
                 raise FovealError(f"{file.path} does not belong to this model: {reason}")
             contents = cache._transcript = Transcript.restore(file.fields, file, state.threshold)
             extend(cache, decoder, file, contents.length)

@@ -14,9 +14,10 @@ from foveal.hf.native.bridge import why_not_fused
 from foveal.hf.packed.kinds import expert_biases, is_gated_experts
 from foveal.hf.packed.modules import GatedExperts, OffloadedExperts, PackedExperts
 from foveal.hf.packed.mxfp4 import StoredExperts
-from foveal.hf.packed.quantize import int8_layout, pack_experts
+from foveal.hf.packed.quantize import pack_experts, rounded_layout
 from foveal.hf.state import decoder_of
 from foveal.host.memory import MappedFiles
+from foveal.host.weights import ROUNDED_FORMATS
 from foveal.ops.arrays import allocate
 from foveal.ops.experts.file import ExpertWriter, FiledExperts
 from foveal.ops.experts.slots import Policy
@@ -31,28 +32,30 @@ class Offload:
     policy: Callable[[int, int], Policy]  # From the numbers of layers, and of experts in each.
 
 
-def move_experts(model: nn.Module, offload: Offload, loading: str | None = None) -> ExpertStore:
+def move_experts(model: nn.Module, offload: Offload, loading: str = "") -> ExpertStore:
     """Writes the model's packed experts to a file, and replaces them with modules that read it.
 
     Experts that already have a file keep it. If anything fails, the model is left as it was.
 
-    loading: the label of a model that is still loading. For "int8", float experts are moved too.
+    loading: the label of a model that is still loading. If it is one of `ROUNDED_FORMATS`, float
+        experts are rounded and moved too.
     """
     decoder = decoder_of(model)
     found: dict[str, Any] = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, GatedExperts) or (loading == "int8" and is_gated_experts(module))
+        if isinstance(module, GatedExperts)
+        or (loading in ROUNDED_FORMATS and is_gated_experts(module))
     }
     if not found:
         raise FovealError(
             f"this {decoder.config.model_type} model has no packed experts to offload; it must be "
             f"a mixture of gated experts, opened by foveal.load with any weights but 'float32'"
         )
-    layouts = [_layout(module) for module in found.values()]
+    layouts = [_layout(module, loading) for module in found.values()]
     capacity = _capacity(offload.budget, layouts)
     policy = offload.policy(len(layouts), max(layout.count for layout in layouts))
-    store = ExpertStore(_filed(list(found.values())), capacity, policy)
+    store = ExpertStore(_filed(list(found.values()), loading), capacity, policy)
     for layer, (path, module) in enumerate(found.items()):
         biases = module.biases if isinstance(module, GatedExperts) else expert_biases(module)
         offloaded = OffloadedExperts(store, layer, biases, loading or module.label)
@@ -61,8 +64,8 @@ def move_experts(model: nn.Module, offload: Offload, loading: str | None = None)
     return store
 
 
-def _layout(module: Any) -> ExpertLayout:
-    return module.layout if isinstance(module, GatedExperts) else int8_layout(module)
+def _layout(module: Any, format: str) -> ExpertLayout:
+    return module.layout if isinstance(module, GatedExperts) else rounded_layout(module, format)
 
 
 def _capacity(budget: object, layouts: list[ExpertLayout]) -> int:
@@ -89,17 +92,17 @@ def _capacity(budget: object, layouts: list[ExpertLayout]) -> int:
     return min(size // slot, count)
 
 
-def _filed(modules: list[Any]) -> list[FiledExperts]:
+def _filed(modules: list[Any], format: str) -> list[FiledExperts]:
     writer, files, filed = None, MappedFiles(), []
     for module in modules:
         if isinstance(module, OffloadedExperts):
             filed.append(module.filed)
             continue
-        writer, layout = writer or ExpertWriter(cache_root()), _layout(module)
+        writer, layout = writer or ExpertWriter(cache_root()), _layout(module, format)
         if isinstance(module, StoredExperts):
             module = module.in_memory(module.label)
         elif not isinstance(module, PackedExperts):
             room = allocate((layout.count * layout.expert_bytes,), torch.uint8)
-            module = pack_experts(module, room, files)
+            module = pack_experts(module, format, room, files)
         filed.append(writer.add(module.packed.cpu(), layout))
     return filed

@@ -1,4 +1,4 @@
-"""Replaces a model's weights with int8 ones, a tensor at a time."""
+"""Replaces a model's weights with 8-bit ones, a tensor at a time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from foveal.hf.packed.kinds import (
 )
 from foveal.hf.packed.modules import PackedExperts, forget_ties, packed_module
 from foveal.host.memory import MappedFiles, allocate_pieces
-from foveal.host.weights import packed_bytes
+from foveal.host.weights import ROUNDED_FORMATS, packed_bytes
 from foveal.models.activation import SILU
 from foveal.ops.packed import ExpertLayout, PackedMatrix, quantize
 from foveal.ops.tensorfile import dtype_name
@@ -40,20 +40,26 @@ class Target(NamedTuple):
 
 def quantize_model(
     model: Any,
+    format: str,
     on_progress: Callable[[int, int], None] | None = None,
     waiting: list[Target] | None = None,
-    label: str = "int8",
+    label: str | None = None,
 ) -> None:
-    """Replaces modules with those of an int8 model. Tied weights stay tied.
+    """Replaces modules with packed ones. Tied weights stay tied.
 
+    format: one of `ROUNDED_FORMATS`
     on_progress: called after each module, with the packed bytes so far and their total
     waiting: some of the model's `targets`, in place of all. It is emptied.
+    label: of the whole model's weights, if it is not `format`
     """
     waiting = targets(model) if waiting is None else waiting
-    waiting[:] = [x for x in waiting if x.weight.ndim == 3 or _format(x.module) != "float32"]
+    waiting[:] = [
+        x for x in waiting if x.weight.ndim == 3 or _format(x.module, format) != "float32"
+    ]
+    sizes = [(_key(x, format), x.weight.ndim, _packed_bytes(x, format)) for x in waiting]
     # Experts lie apart from the rest, so that offloading them gives their memory back.
-    pieces = allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 2})
-    pieces |= allocate_pieces({_key(x): _packed_bytes(x) for x in waiting if x.weight.ndim == 3})
+    pieces = allocate_pieces({key: size for key, ndim, size in sizes if ndim == 2})
+    pieces |= allocate_pieces({key: size for key, ndim, size in sizes if ndim == 3})
     # Each piece becomes a storage of its own, or pickle would write the whole region for each.
     free = {key: torch.from_numpy(piece) for key, piece in pieces.items()}
     files = MappedFiles()
@@ -62,13 +68,13 @@ def quantize_model(
     total = sum(room.nbytes for room in free.values())
     while waiting:  # Popped, so that each original is freed as soon as it is replaced.
         path, module, weight = target = waiting.pop()
-        key = _key(target)
+        key = _key(target, format)
         if weight.ndim == 3:
-            model.set_submodule(path, pack_experts(module, free[key], files).eval())
+            model.set_submodule(path, pack_experts(module, format, free[key], files).eval())
         else:
             if key not in done:
-                done[key] = _pack_matrix(module, free[key], files)
-            model.set_submodule(path, packed_module(module, done[key], label))
+                done[key] = _pack_matrix(module, _format(module, format), free[key], files)
+            model.set_submodule(path, packed_module(module, done[key], label or format))
         packed[key] = free[key].nbytes
         if on_progress is not None:
             on_progress(sum(packed.values()), total)
@@ -101,19 +107,19 @@ def targets(model: Any) -> list[Target]:
     return found
 
 
-def int8_layout(module: nn.Module) -> ExpertLayout:
-    """Of gated experts in an int8 model."""
-    return expert_layout(module, [_format(module)] * 3)
+def rounded_layout(module: nn.Module, format: str) -> ExpertLayout:
+    """Of gated experts in a model of that format."""
+    return expert_layout(module, [_format(module, format)] * 3)
 
 
-def pack_experts(module: Any, room: Tensor, files: MappedFiles) -> PackedExperts:
-    """room: uint8 [experts * the bytes of each in `int8_layout`]"""
-    layout = int8_layout(module)
-    experts = PackedExperts(room.view(layout.count, -1), layout, expert_biases(module), "int8")
+def pack_experts(module: Any, format: str, room: Tensor, files: MappedFiles) -> PackedExperts:
+    """room: uint8 [experts * the bytes of each in `rounded_layout`]"""
+    layout = rounded_layout(module, format)
+    experts = PackedExperts(room.view(layout.count, -1), layout, expert_biases(module), format)
     for matrices, *weights in zip(experts.experts, *expert_stacks(module), strict=True):
         for matrix, weight in zip(matrices, weights, strict=True):
-            if matrix.format == "int8":
-                quantize(weight, matrix.data)
+            if matrix.format == format:
+                quantize(weight, format, matrix.data)
             else:
                 matrix.data.view(weight.dtype).view(weight.shape).copy_(weight)
     for weight in (module.gate_up_proj, module.down_proj):
@@ -121,12 +127,14 @@ def pack_experts(module: Any, room: Tensor, files: MappedFiles) -> PackedExperts
     return experts
 
 
-def _format(module: Any) -> str:
-    """What a target becomes in an int8 model.
+def _format(module: Any, format: str) -> str:
+    """What a target becomes in a model of that format.
 
-    Saved caches hold checksums of the weights, so the set that is rounded must never change. It
-    leaves out scaled tables, and all experts but those whose `act_fn` is a SiLU module.
+    Saved caches hold checksums of the weights, so the set that a format rounds must never change.
+    int8 leaves out scaled tables, and all experts but those whose `act_fn` is a SiLU module.
     """
+    if format != "int8":
+        return format
     if not is_gated_experts(module):
         return dtype_name(module.weight.dtype) if is_scaled_table(module) else "int8"
     if activation_of(module) == SILU and isinstance(module.act_fn, nn.Module):
@@ -134,20 +142,20 @@ def _format(module: Any) -> str:
     return dtype_name(module.down_proj.dtype)
 
 
-def _key(target: Target) -> tuple[int, str]:
-    return id(target.weight), _format(target.module)
+def _key(target: Target, format: str) -> tuple[int, str]:
+    return id(target.weight), _format(target.module, format)
 
 
-def _packed_bytes(target: Target) -> int:
+def _packed_bytes(target: Target, format: str) -> int:
     if target.weight.ndim == 3:
-        return len(target.weight) * int8_layout(target.module).expert_bytes
-    return packed_bytes(_format(target.module), stored_matrix(target.module).shape)
+        return len(target.weight) * rounded_layout(target.module, format).expert_bytes
+    return packed_bytes(_format(target.module, format), stored_matrix(target.module).shape)
 
 
-def _pack_matrix(module: Any, room: Tensor, files: MappedFiles) -> PackedMatrix:
-    weight, format = stored_matrix(module), _format(module)
-    if format == "int8":
-        quantize(matrix_values(module), room)
+def _pack_matrix(module: Any, format: str, room: Tensor, files: MappedFiles) -> PackedMatrix:
+    weight = stored_matrix(module)
+    if format in ROUNDED_FORMATS:
+        quantize(matrix_values(module), format, room)
     else:
         source = weight.flatten().view(torch.uint8)
         for part, out in zip(source.split(_COPIED_BYTES), room.split(_COPIED_BYTES), strict=True):

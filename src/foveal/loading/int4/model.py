@@ -99,7 +99,7 @@ def _round(model: Any, waiting: list[list[Matrix]]) -> None:
 
 def _rounded(matrix: Matrix, format: str, out: NDArray[np.uint8]) -> Weight:
     if format == "int8":
-        quantize(matrix.values(), torch.from_numpy(out))
+        quantize(matrix.values(), format, torch.from_numpy(out))
         return Weight(format, matrix.shape, out)
     moments = matrix.moments or InputMoments.uniform(matrix.shape[1])
     blocks = round_to_blocks(matrix.values(), format, moments)

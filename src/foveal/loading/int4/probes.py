@@ -110,7 +110,7 @@ class _Recorder:
         return out
 
     def int8_product(self, matrix: Matrix, x: Tensor, weight: Tensor) -> Tensor:
-        out = linear(x, quantize(weight))
+        out = linear(x, quantize(weight, "int8"))
         self._on_product(matrix)
         return out
 

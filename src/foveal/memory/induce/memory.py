@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from foveal.errors import FovealError
 from foveal.formats import EXAMPLES
 from foveal.hf.caching.stamp import weights_sample, weights_version
-from foveal.hf.identity import difference, identify, storage_type
+from foveal.hf.identity import difference, identify, storage_type, stored_difference
 from foveal.hf.state import decoder_of
 from foveal.memory.induce.anchors import (
     Anchors,
@@ -189,7 +189,7 @@ class ExampleMemory:
         with tensorfile.read(Path(path), EXAMPLES) as file:
             entries = Entries(*(file[x.name].to(decoder.device) for x in fields(Entries)))
             dtype, saved = entries.keys.dtype, file.fields
-            if reason := difference(saved["model"], identify(model, 0.0, dtype)):
+            if reason := stored_difference(saved["model"], identify(model, 0.0, dtype), model):
                 raise FovealError(f"{file.path} does not belong to this model: {reason}")
             options = {key: saved[key] for key in ("budget", "slots", "anchor_bytes")}
             memory = cls(model, **options, cache_dtype=dtype)

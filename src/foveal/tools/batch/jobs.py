@@ -32,6 +32,11 @@ class Settings:
     max_new_tokens: int | None = field(default=None, compare=False)
     temperature: float = field(default=0.0, compare=False)
 
+    @property
+    def keyed(self) -> "Settings":
+        """Both 8-bit formats count as one, so that results stored under int8 resume by default."""
+        return replace(self, weights="int8") if self.weights == "rot8" else self
+
 
 @dataclass(frozen=True)
 class Context:
@@ -82,7 +87,7 @@ def read_jobs(path: Path, settings: Settings, keep: Sequence[str] = ()) -> list[
             copied_only = set(keep) - JobFields.model_fields.keys()
             own = {name: x for name, x in value.items() if name not in copied_only}
             job = replace(_job(own, folder, settings), columns=columns)
-        name = digest([_named_fields(settings), _named_fields(job)])
+        name = digest([_named_fields(settings.keyed), _named_fields(job)])
         seen[name] += 1
         jobs.append(replace(job, line=number, key=f"{name}-{seen[name]}", repeat=seen[name]))
     return jobs

@@ -21,7 +21,7 @@ DEFAULT_LIMIT = 512  # `max_new_tokens`, where neither the job nor the command g
 
 def jobs_by_key(jobs: Sequence[Job], settings: Settings) -> dict[str, Job]:
     """The layout of the digested list is that of stored files, and must never change."""
-    salt = [settings.model, settings.weights, settings.threshold, settings.encoding]
+    salt = [settings.model, settings.keyed.weights, settings.threshold, settings.encoding]
     found, seen = {}, Counter[str]()
     for job in jobs:
         paths = [os.path.normpath(path) for path in job.reading.paths]

@@ -1,5 +1,6 @@
-"""int8 must round the tensors that it always has, since saved caches hold their checksums."""
+"""Each format must always round the same tensors alike: saved caches hold their checksums."""
 
+import shutil
 import zlib
 
 import numpy as np
@@ -7,12 +8,14 @@ import pytest
 import torch
 
 import foveal
+from foveal.errors import FovealError
 from foveal.hf.identity import identify
 from foveal.hf.native.export import export
 from foveal.host.digest import digest
 
+from helpers.caches import filled
 from helpers.families import varied
-from helpers.models import tokens
+from helpers.models import divergence, tokens
 from helpers.wrappers import WRAPPERS, wrapped
 
 # From `load_fast` and `identify` of commit 91d4dcc. Never take them from a later one.
@@ -38,6 +41,12 @@ RELEASED = {
     "gemma4_unified": "54075b5e1eefe94e",
     "qwen3_5_moe": "8bd1c56805f476af",
 }
+ROTATED = {
+    "llama": "c74eb8c20922b224",
+    "gemma 4 mixture": "1ebcefbe342d3a61",
+    "gpt_oss": "0089f596744939a9",
+    "lfm2_moe": "4a959bbe4a6a8054",
+}
 UNROUNDED_EXPERTS = ["gemma 4 mixture", "gpt_oss", "lfm2_moe"]
 
 
@@ -60,7 +69,7 @@ def weights_digest(model):
 @pytest.mark.parametrize("name", RELEASED)
 def test_the_weights_have_the_released_checksums(tmp_path, name):
     save_fixed(name, tmp_path)
-    model = foveal.load(tmp_path)
+    model = foveal.load(tmp_path, weights="int8")
     assert weights_digest(model) == RELEASED[name]
     weights = export(model)[1]
     large = [x for key, x in weights.items() if "embed_tokens" in key or ".experts." in key]
@@ -71,10 +80,47 @@ def test_the_weights_have_the_released_checksums(tmp_path, name):
 @pytest.mark.parametrize("name", UNROUNDED_EXPERTS)
 def test_unrounded_experts_keep_their_type_and_values_also_in_a_file(tmp_path, name, dtype):
     original, ids = save_fixed(name, tmp_path, dtype).state_dict(), tokens(20)
-    model, offloaded = foveal.load(tmp_path), foveal.load(tmp_path, experts="40%")
+    model, offloaded = (
+        foveal.load(tmp_path, weights="int8"),
+        foveal.load(tmp_path, weights="int8", experts="40%"),
+    )
     assert weights_digest(model) == weights_digest(offloaded) == RELEASED[name]
     assert torch.equal(model(ids).logits, offloaded(ids).logits)
     weights = export(model)[1]
     assert {x.format for k, x in weights.items() if k.endswith(".0.up_proj.weight")} == {dtype}
     state = offloaded.state_dict()
     assert all(torch.equal(state[k], x.float()) for k, x in original.items() if ".experts." in k)
+
+
+@pytest.mark.parametrize("name", ROTATED)
+def test_rot8_keeps_its_checksums_and_rounds_tables_and_experts(tmp_path, name):
+    save_fixed(name, tmp_path)
+    model = foveal.load(tmp_path)
+    assert weights_digest(model) == ROTATED[name]
+    large = [
+        x for key, x in export(model)[1].items() if "embed_tokens" in key or ".experts." in key
+    ]
+    assert {x.format for x in large if len(x.shape) == 2} == {"rot8"}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma 4 mixture", "gemma3"])
+def test_the_default_weights_take_the_int8_cache_of_their_checkpoint_only(tmp_path, name):
+    folder, path, ids = tmp_path / "model", tmp_path / "cache.safetensors", tokens(30)
+    save_fixed(name, folder)
+    old, model = foveal.load(folder, weights="int8"), foveal.load(folder)
+    filled(old, ids[:, :25]).save(path)
+    logits = model(ids[:, 25:], cache=foveal.Cache.load(path, model)).logits
+    assert divergence(logits, model(ids).logits[:, 25:]) < 0.01
+
+    with pytest.raises(FovealError, match=r"its threshold is 0\.01, not 0\.02"):
+        foveal.Cache.load(path, foveal.load(folder, threshold=0.02))
+    edited = foveal.load(folder)
+    edited.get_decoder().norm.weight[0] += 1
+    with pytest.raises(FovealError, match="weight format is int8, not rot8"):
+        foveal.Cache.load(path, edited)
+    (wrapped(name) if name in WRAPPERS else varied(name)).save_pretrained(tmp_path / "other")
+    with pytest.raises(FovealError, match="made with other weights"):
+        foveal.Cache.load(path, foveal.load(tmp_path / "other"))
+    shutil.rmtree(folder)
+    with pytest.raises(FovealError, match="weight format is int8, not rot8"):
+        foveal.Cache.load(path, model)
