@@ -60,9 +60,10 @@ class Inputs {
 // Calls body(i, worker) for each of `count` vectors, in parallel if there are enough.
 template <class Body>
 void for_each_vector(int64_t count, Body body) {
-  constexpr int kBatch = 16;
-  parallel_for((count + kBatch - 1) / kBatch, thread_count(), [&](int64_t task, int worker) {
-    for (int64_t i = task * kBatch; i < std::min(count, (task + 1) * kBatch); ++i) body(i, worker);
+  const int threads = thread_count();
+  const int64_t batch = std::clamp<int64_t>(count / (2 * threads), 4, 16);
+  parallel_for((count + batch - 1) / batch, threads, [&](int64_t task, int worker) {
+    for (int64_t i = task * batch; i < std::min(count, (task + 1) * batch); ++i) body(i, worker);
   });
 }
 
@@ -90,7 +91,12 @@ void for_each_run(int matrices, Count strips_of, int64_t inputs, Body body) {
   for (int m = 0; m < matrices; ++m) left += strips_of(m);
   if (left == 0) return;
   const int64_t wanted = threads > 1 ? (kRunsPerThread * threads + left - 1) / left : 1;
-  const int parts = int(std::clamp<int64_t>(inputs / kSmallestShare, 1, wanted));
+  int parts = int(std::clamp<int64_t>(inputs / kSmallestShare, 1, wanted));
+  // With few tasks a thread, fewer parts may leave fewer threads idle in the last round.
+  const auto time_of = [&](int n) { return double((left * n + threads - 1) / threads) / n; };
+  for (int fewer = parts - 1, least = (parts + 1) / 2; fewer >= least && left < threads; --fewer) {
+    if (time_of(fewer) < time_of(parts)) parts = fewer;
+  }
   std::vector<Run> runs;
   runs.reserve(left * parts);
   for (int m = 0; m < matrices; ++m) {

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
+#include <optional>
+#include <utility>
 
 #include "pool.h"
 
@@ -15,6 +18,29 @@ int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, RangeBo
 int32_t (*torch_get_num_threads)(uint32_t* count);
 
 thread_local int scope_threads = 0;
+
+struct Trace {
+  using Clock = std::chrono::steady_clock;
+
+  double lap() {
+    const Clock::time_point before = std::exchange(mark, Clock::now());
+    return std::chrono::duration<double>(mark - before).count();
+  }
+
+  // Backwards, so that no task profits from the one before it, which another core would be running.
+  void run(int64_t tasks, TaskBody body) {
+    regions.push_back({lap()});
+    std::vector<double> seconds(tasks);
+    lap();
+    for (int64_t task = tasks; task--; seconds[task] = lap()) body(task, 0);
+    regions.push_back(std::move(seconds));
+  }
+
+  std::vector<std::vector<double>> regions;
+  Clock::time_point mark = Clock::now();
+};
+
+thread_local std::optional<Trace> trace;
 
 void run_on_torch(int64_t tasks, int threads, TaskBody body) {
   // PyTorch divides a range evenly, but tasks differ in length, so workers draw them one by one.
@@ -51,6 +77,14 @@ int thread_count() {
   return int(count);
 }
 
+void start_trace() { trace.emplace(); }
+
+std::vector<std::vector<double>> stop_trace() {
+  Trace ended = std::exchange(trace, std::nullopt).value();
+  ended.regions.push_back({ended.lap()});
+  return ended.regions;
+}
+
 void run_tasks(int64_t tasks, int threads, TaskBody body) {
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
@@ -62,7 +96,9 @@ void run_tasks(int64_t tasks, int threads, TaskBody body) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  if (scope_threads) {
+  if (trace) {
+    trace->run(tasks, TaskBody(&guarded));
+  } else if (scope_threads) {
     run_on_pool(tasks, std::min(threads, scope_threads), TaskBody(&guarded));
   } else {
     run_on_torch(tasks, threads, TaskBody(&guarded));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace foveal {
 
@@ -25,6 +26,12 @@ class PoolScope {
 
 // The count of the calling thread's innermost PoolScope, or else PyTorch's.
 int thread_count();
+
+// Until `stop_trace`, the calling thread runs all of its tasks itself, and times them.
+void start_trace();
+
+// The seconds of each region's tasks. The work before, between and after them is a region of one.
+std::vector<std::vector<double>> stop_trace();
 
 // A reference to a callable body(task, worker), without its type.
 class TaskBody {

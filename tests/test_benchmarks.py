@@ -55,6 +55,17 @@ def test_attention_by_length(run, small_folder):
     assert numbers(short)[-1] == 0 < numbers(long)[-1] < 10  # Short contexts are exact.
 
 
+def test_more_cores(run, small_folder, set_threads):
+    out = run(f"more_cores --model {small_folder} --tokens 700 --cores 2 64 --rounds 1")
+    few, many = (numbers(line) for line in out.splitlines() if line.startswith("prefill"))
+    assert 0 < few[2] <= many[2] < few[3] < many[3]  # Regions, and their tasks.
+    model = import_module("more_cores")
+    overhead = model.REGION_SECONDS + 4 * model.CLAIM_SECONDS
+    assert model.region_seconds([3, 1, 1, 2], 2) == pytest.approx(4, abs=overhead)
+    assert model.region_seconds([3, 1, 1, 2], 64) == pytest.approx(3, abs=overhead)
+    assert model.region_seconds([5], 64) == 5
+
+
 def test_decode_attention(run, small_folder):
     out = run(f"decode_attention --model {small_folder} --tokens 1024 --threads 1")
     assert 0 < row(out, "error of a head's output")[0] < 10

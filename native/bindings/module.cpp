@@ -143,6 +143,8 @@ NB_MODULE(_native, m) {
   m.def("choose_kernel", choose_kernel);
   m.def("kernel", [] { return kernels().name; });
   m.def("borrow_threads", borrow_threads);
+  m.def("start_trace", start_trace);
+  m.def("stop_trace", stop_trace);
   bind_index(m);
   bind_pager(m);
   bind_weights(m);

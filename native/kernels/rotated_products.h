@@ -110,9 +110,15 @@ FOVEAL_INLINE void matrix_group(const RotatedLevels& levels, int output,
 constexpr int kRotatedRows = kLanes == 4 ? 4 : 6, kRotatedSlice = kLanes == 4 ? 4 : 2;
 #endif
 
+// Each pass over a strip but the first brings an eighth of the next one as far as the second-level
+// cache, so that its first pass does not wait for memory.
+constexpr int kFetchingPasses = 8, kFetchedBytes = sizeof(RotatedLevels) / kFetchingPasses;
+
 template <int Rows, bool Streaming>
-__attribute__((noinline)) void multiply_rows(RotatedStrip strip, const std::byte* const* inputs,
-                                             float* out) {
+__attribute__((noinline)) void multiply_rows(RotatedStrip strip, int pass,
+                                             const std::byte* const* inputs, float* out) {
+  const char* next = reinterpret_cast<const char*>(output_scales(strip) + kStrip) +
+                     (pass - 1) % kFetchingPasses * strip.groups * kFetchedBytes;
   constexpr int kVectors = Rows <= 2 ? smaller(kStripVectors, 4) : kRotatedSlice;
   F totals[Rows][kStripVectors] = {};
   for (int group = 0; group < strip.groups; ++group) {
@@ -120,6 +126,10 @@ __attribute__((noinline)) void multiply_rows(RotatedStrip strip, const std::byte
     FOVEAL_UNROLL
     for (int r = 0; r < Rows; ++r) x[r] = &rotated_input(inputs[r], group);
     if (Streaming) prefetch(scales_of(strip, group) + kWeightsAhead, 1);
+    FOVEAL_UNROLL
+    for (int i = 0; !Streaming && i < kFetchedBytes; i += 64) {
+      __builtin_prefetch(next + group * kFetchedBytes + i, 0, 2);
+    }
 #pragma GCC unroll 1  // Unrolled, the slices would be interleaved and their sums spilled.
     for (int output = 0; output < kStrip; output += kVectors * kLanes) {
       I sums[Rows][kVectors];
@@ -193,7 +203,8 @@ inline void multiply_rotated(RotatedStrip strip, const std::byte* const* inputs,
   }
 #endif
   in_passes<kRotatedRows>(count, [&](auto rows, auto streaming, int i) {
-    multiply_rows<rows.value, streaming.value>(strip, inputs + i, out + i * kStrip);
+    multiply_rows<rows.value, streaming.value>(strip, (i + kRotatedRows - 1) / kRotatedRows,
+                                               inputs + i, out + i * kStrip);
   });
 }
 
