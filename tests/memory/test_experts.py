@@ -32,7 +32,7 @@ from foveal.ops.packed import ExpertLayout
 from helpers.models import stepwise, tiny, tokens
 
 MIXTURE = {"num_local_experts": 7, "num_experts_per_tok": 3, "num_hidden_layers": 3}
-EXPERT = ExpertLayout(1, 96, 64).expert_bytes
+EXPERT = ExpertLayout(1, 96, 64, ("rot8",) * 3).expert_bytes
 RELEASE = SpAc(window=None, threshold=1)
 EAGER = SpAc(promote=1, threshold=4)  # It prefetches whatever the timings are.
 POLICIES = ["lru", SpAc(), RELEASE, EAGER]
