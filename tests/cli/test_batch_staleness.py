@@ -210,15 +210,16 @@ def test_results_are_copied_only_if_they_must_be_and_the_store_makes_room(run, m
 
 
 def test_a_cut_answer_is_counted_and_is_redone_under_another_limit(run):
+    weights = "--weights", "int8"  # Every kernel rounds it alike, so the answers are known.
     write_lines("jobs.jsonl", [{"question": "33 7"}, {"question": "5 7"}])  # Of 5 and 12 tokens.
-    result = batch(run, "--max-new-tokens", 8)
+    result = batch(run, *weights, "--max-new-tokens", 8)
     assert [row["finish_reason"] for row in read_lines()] == ["stop", "length"]
     assert "1 of 2 jobs answered in full and 1 cut short" in result.err[0]
-    assert (result.cut, batch(run, "--max-new-tokens", 8).cut) == (1, 1)
-    result = batch(run)
+    assert (result.cut, batch(run, *weights, "--max-new-tokens", 8).cut) == (1, 1)
+    result = batch(run, *weights)
     assert (result.cut, result.resumed, result.stale) == (0, 1, 1)
-    assert_equals_a_first_run(run)
-    assert batch(run, "--max-new-tokens", 4).stale == 2
+    assert_equals_a_first_run(run, *weights)
+    assert batch(run, *weights, "--max-new-tokens", 4).stale == 2
     assert [row["new_tokens"] for row in read_lines()] == [4, 4]
 
 

@@ -23,7 +23,8 @@ def test_reports_each_engine_at_each_length(run, folder, forking, monkeypatch):
     assert 2 * floats < ours["cache_bytes_per_token"] < 3 * floats
     weights = 49152 * 96 + 2 * 96 * (96 + 32 + 32 + 96 + 3 * 64)
     assert theirs["bytes_read_per_token"] == pytest.approx(4 * (weights + 1024 * floats), rel=1e-3)
-    assert 1.06 * weights < ours["bytes_read_per_token"] < 1.2 * weights
+    padded = weights * 128 / 96  # To whole groups of 64 channels.
+    assert 1.02 * padded < ours["bytes_read_per_token"] < 1.15 * padded
     assert ours["prefill_seconds"] > timings[0]["prefill_seconds"]  # It includes the shorter one.
     assert all(word in Path("speed.svg").read_text() for word in ("Prefill", "transformers"))
 
@@ -57,4 +58,4 @@ def test_models_that_forget_or_change_frequencies(
     options = ["--lengths", "20,595", "--engines", "foveal,transformers", "--json", "--threads", 1]
     result = run("bench", "--model", save_tiny(family, **changes), *options)
     assert [timing["tokens"] for timing in json.loads(result.out)["timings"][::2]] == lengths
-    assert sum("runs through transformers" in line for line in result.err) == 1
+    assert sum("runs through transformers" in line for line in result.err) == (family == "mamba")

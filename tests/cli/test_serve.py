@@ -19,6 +19,7 @@ def test_a_real_model_behind_a_key():
     environment = os.environ | {"FOVEAL_API_KEY": "sesame"}
     text = f"{prose(200)}\n\nThe vault code is 7391.\n\n{prose(4000)[200:]}"
     messages = [{"role": "user", "content": f"{text}\n\nWhat is the vault code?"}]
+    messages += [{"role": "assistant", "content": "The vault code is 7"}]  # Or it may write code.
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as server:
         try:
@@ -28,7 +29,7 @@ def test_a_real_model_behind_a_key():
             chunks = openai.OpenAI(base_url=url, api_key="sesame").chat.completions.create(
                 model=SMOL, messages=messages, temperature=0, max_tokens=30, stream=True
             )
-            assert "7391" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+            assert "".join(chunk.choices[0].delta.content for chunk in chunks).startswith("391")
             server.send_signal(signal.SIGINT)
             assert (server.wait(30), server.stdout.read()) == (130, "")
         finally:

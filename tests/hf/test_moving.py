@@ -18,7 +18,7 @@ def use_kernel():
     lib.use_kernel(before)
 
 
-@pytest.mark.parametrize("weights", ["float32", "rot8"])
+@pytest.mark.parametrize("weights", ["float32", "int8", "rot8"])
 @pytest.mark.parametrize(("writer", "reader"), list(permutations(lib.available_kernels(), 2)))
 def test_a_cache_moves_between_kernels(use_kernel, tmp_path, weights, writer, reader):
     tiny().save_pretrained(tmp_path)
@@ -35,4 +35,5 @@ def test_a_cache_moves_between_kernels(use_kernel, tmp_path, weights, writer, re
     model = foveal.load(tmp_path, weights=weights)  # Rounds the weights afresh.
     cache = foveal.Cache.load(path, model)
     assert torch.equal(cache.layers[1].index._storage.codes[:5], codes)
-    assert divergence(model(ids[:, 700:], cache=cache).logits, expected) < 1e-3
+    limit = 1e-2 if weights == "rot8" else 1e-3  # Kernels round its inputs differently.
+    assert divergence(model(ids[:, 700:], cache=cache).logits, expected) < limit

@@ -183,7 +183,10 @@ def test_format_version_1_is_found(store):
     """These files stand for what users have stored. Never write them again."""
     fixtures = Path(__file__).parents[2] / "fixtures" / "v1"
     shutil.copytree(fixtures / store.name, store)
-    model, ids = foveal.load(fixtures / "model"), torch.arange(660).square()[None] % 61
+    model, ids = (
+        foveal.load(fixtures / "model", weights="int8"),
+        torch.arange(660).square()[None] % 61,
+    )
     current = sequence(model)
     assert list(current.prefill(ids[0, :-1].tolist())) == [650, 659]
     logits = current.step(int(ids[0, -1]))

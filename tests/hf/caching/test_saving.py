@@ -80,7 +80,9 @@ def test_format_version_1_opens(weights, memory):
     ids = torch.arange(660).square()[None] % 61
     assert torch.equal(cache.token_ids, ids[:, :650])
     expected = model(ids).logits[:, 650:]
-    torch.testing.assert_close(model(ids[:, 650:], cache=cache).logits, expected, atol=0.1, rtol=0)
+    tolerance = 0.5 if weights == "rot8" else 0.1  # Its file is int8's, which rounds otherwise.
+    logits = model(ids[:, 650:], cache=cache).logits
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
 
 
 def test_an_empty_cache(path):
