@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -24,14 +25,27 @@ def reference_document(model: str, tokens: int) -> Document:
     return shortened(whole, open_model(model, "int8").tokenizer, tokens)[0]
 
 
-def q8_0_file(model: str, folder: Path) -> Path:
-    """The model as a GGUF file for llama.cpp, which is written to `folder` on first use."""
+def gguf_file(
+    model: str, folder: Path, kind: str = "Q8_0", llama_quantize: str = "", threads: int = 1
+) -> Path:
+    """The model as a GGUF file for llama.cpp, which is written to `folder` on first use.
+
+    Q8_0 and Q4_0 are the gguf package's plain rounding. Others are llama.cpp's, with no importance.
+    """
+    path = folder / f"{Path(model).name}-{kind}.gguf"
+    if path.exists():
+        return path
     from gguf_export import export
 
-    path = folder / f"{Path(model).name}-q8_0.gguf"
-    if not path.exists():
-        export(model, path)
-    return path
+    if kind in ("Q8_0", "Q4_0"):
+        export(model, path, kind)
+        return path
+    source, unfinished = path.with_suffix(".f16"), path.with_suffix(".quantized")
+    export(model, source, "F16")
+    command = [llama_quantize, source, unfinished, kind, str(threads)]
+    subprocess.run(command, check=True, capture_output=True)
+    source.unlink()
+    return unfinished.rename(path)
 
 
 def drop_from_page_cache(files: Iterable[Path]) -> None:

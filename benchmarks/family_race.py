@@ -1,20 +1,18 @@
 """Decoding after 512 tokens, beside llama.cpp on the same GGUF file, in turns.
 
-Foveal runs the engine's loop. llama.cpp runs `llama-bench`, which samples nothing, with and without
-flash attention; the faster counts. Compile it for the machine: packaged builds may lack AVX, and
-are then far slower.
+Foveal runs the engine's loop. llama.cpp runs with and without flash attention, and the faster
+counts. Compile it for the machine: packaged builds may lack AVX, and are then far slower.
 """
 
 import argparse
 import gc
-import json
 import statistics
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from common import ratio
+from peers import LLAMA_CPP, PeerRunner, llama_cpp_runner
 
 from foveal.engine.engine import Engine
 from foveal.engine.request import Request, Usage
@@ -26,7 +24,7 @@ from foveal.models.native import NativeModel
 from foveal.settings import DEFAULT_THRESHOLD
 from foveal.tools.bench.machine import machine
 
-DEPTH = 512
+PROMPT = [2 + 7 * n % 101 for n in range(512)]
 _NO_TEXT: Any = SimpleNamespace(decode=lambda ids, **_: "")  # Random models have no vocabulary.
 
 
@@ -37,21 +35,20 @@ def engine_for(name: str) -> Engine:
 
 
 def foveal_rate(engine: Engine, tokens: int) -> float:
-    usage, prompt = Usage(), [2 + 7 * n % 101 for n in range(DEPTH)]
-    list(engine.stream(Request([prompt], SamplingParams(temperature=0), tokens + 1), usage))
+    usage = Usage()
+    list(engine.stream(Request([PROMPT], SamplingParams(temperature=0), tokens + 1), usage))
     return (usage.completion_tokens - 1) / (usage.last_token_time - usage.first_token_time)
 
 
-def llama_cpp_rate(folder: Path, file: str, tokens: int, threads: int) -> float:
-    flags = f"-p 0 -n {tokens} -d {DEPTH} -t {threads} -fa 0,1 -r 1 -o json".split()
-    command = [folder / "llama-bench", "-m", file, *flags]
-    report = subprocess.run(command, capture_output=True, check=True).stdout
-    return max(float(run["avg_ts"]) for run in json.loads(report))
+def llama_cpp_rate(runner: PeerRunner, tokens: int) -> float:
+    runner.forget()
+    runner.prefill(PROMPT[:-1])
+    return 1 / runner.decode(PROMPT[-1], tokens + 1).seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_cpp", type=Path, help="the folder of llama-bench")
+    parser.add_argument("llama_cpp", type=Path, help="its source, built in `build`")
     parser.add_argument(
         "files", nargs="+", help="each FILE.gguf, or FILE.gguf=CHECKPOINT to add int8"
     )
@@ -65,12 +62,16 @@ def main() -> None:
     for entry in args.files:
         names = entry.split("=")
         engines = [engine_for(name) for name in names]
+        setup = LLAMA_CPP, args.llama_cpp, names[0], len(PROMPT) + args.tokens, args.threads
+        runners = [llama_cpp_runner(*setup, f"flash={flash}") for flash in (0, 1)]
         peer: list[float] = []
         ours: list[list[float]] = [[] for _ in engines]
         for _ in range(args.rounds):
             for engine, rates in zip(engines, ours, strict=True):
                 rates.append(foveal_rate(engine, args.tokens))
-            peer.append(llama_cpp_rate(args.llama_cpp, names[0], args.tokens, args.threads))
+            peer.append(max(llama_cpp_rate(runner, args.tokens) for runner in runners))
+        for runner in runners:
+            runner.close()
         for name, rates in zip(names, ours, strict=True):
             print(
                 f"{Path(name).name}: {statistics.median(rates):.1f} tokens a second, llama.cpp "

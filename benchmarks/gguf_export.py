@@ -1,4 +1,4 @@
-"""Writes a Llama or Granite model as a GGUF with no vocabulary, for llama.cpp; and reads one."""
+"""Writes Llama, Granite or SmolLM3 as a GGUF with no vocabulary, for llama.cpp; and reads one."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +14,7 @@ ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "granite": gguf.MODEL_ARCH.GRANITE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
 }
 
 
@@ -69,7 +70,7 @@ def export(name: str, path: Path, matrices: str = "Q8_0") -> None:
             "expert_count": config.num_local_experts,
             "expert_used_count": config.num_experts_per_tok,
         }
-    if config.model_type != "llama":
+    if config.model_type.startswith("granite"):
         settings |= {
             "attention_scale": config.attention_multiplier,
             "embedding_scale": config.embedding_multiplier,

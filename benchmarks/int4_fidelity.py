@@ -7,14 +7,13 @@ int4's own text lacks. Needs the memory of the float32 model.
 
 import argparse
 import gc
-import subprocess
 import time
 from collections import Counter
 from pathlib import Path
 
 import torch
-from common import FOLDER, SMOL
-from gguf_export import export, read_back
+from common import FOLDER, SMOL, gguf_file
+from gguf_export import read_back
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -28,22 +27,6 @@ from foveal.tools.bench.machine import machine
 from foveal.tools.check.run import drift
 
 LICENCE = Path(__file__).parent.parent / "LICENSE"
-
-
-def rival_file(model: str, rival: str, llama_quantize: str, threads: int) -> Path:
-    """Q4_0 is the gguf package's plain rounding. Others are llama.cpp's, with no importance."""
-    path = FOLDER / f"{Path(model).name}-{rival}.gguf"
-    if path.exists():
-        return path
-    if rival == "Q4_0":
-        export(model, path, rival)
-        return path
-    source, unfinished = path.with_suffix(".f16"), path.with_suffix(".quantized")
-    export(model, source, "F16")
-    command = [llama_quantize, source, unfinished, rival, str(threads)]
-    subprocess.run(command, check=True, capture_output=True)
-    source.unlink()
-    return unfinished.rename(path)
 
 
 def held_out_ids(checkpoint: Checkpoint, tokens: int) -> list[Tensor]:
@@ -90,7 +73,9 @@ def main() -> None:
     del model, weights
     gc.collect()
 
-    files = {x: rival_file(args.model, x, args.llama_quantize, args.threads) for x in args.rivals}
+    files = {
+        x: gguf_file(args.model, FOLDER, x, args.llama_quantize, args.threads) for x in args.rivals
+    }
     model = checkpoint.plain_model()
     expected = logits_of(model, passages)
     for rival, path in files.items():

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import FOLDER, FOVEAL, SMOL, q8_0_file, ratio, reference_document
+from common import FOLDER, FOVEAL, SMOL, gguf_file, ratio, reference_document
 
 from foveal.host.threads import set_threads
 from foveal.loading.opened import open_model
@@ -100,7 +100,7 @@ def llama_cpp(args: argparse.Namespace, context: int) -> Command:
     sizes = f"-c {context} -npp 16 -ntg {ANSWER_TOKENS} -npl 1 -t {args.threads}"
     lean = "-b 16 -ub 16 -fa on -ctk f16 -ctv f16 --output-format jsonl"
     program = args.llama_cpp / "llama-batched-bench"
-    return [program, "-m", q8_0_file(args.model, args.gguf), *sizes.split(), *lean.split()]
+    return [program, "-m", gguf_file(args.model, args.gguf), *sizes.split(), *lean.split()]
 
 
 def compare_memory(installations: dict[str, Installation], args: argparse.Namespace) -> None:

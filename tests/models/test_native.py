@@ -106,6 +106,7 @@ def test_a_step_reads_the_head_and_the_busy_experts():
     attention, norms, router, expert = 2 * 96 * (96 + 32), 2 * 96, 4 * 96, 3 * 64 * 96
     floats = 2 * (attention + norms + router + 2 * expert) + 96 + VOCAB * 96
     assert model.weight_bytes_per_token == 4 * floats
+    assert model.layer_weights_per_token == 2 * (attention + router + 2 * expert)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A model that goes from token ids to logits in C++, without torch or transformers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -71,13 +72,27 @@ class NativeModel:
     @property
     def weight_bytes_per_token(self) -> float:
         """What a decoding step reads: all weights but the embedding tables and the idle experts."""
-        routers = (mlp.router for block in self._blueprint.blocks for mlp in block.feed_forward)
-        busy = min((router.top_k / router.count for router in routers if router), default=1)
         return sum(
-            weight.data.nbytes * (busy if ".experts." in name else 1)
+            weight.data.nbytes * self._use_of(name)
             for name, weight in self._weights.items()
             if not name.startswith("model.embed_tokens")
         )
+
+    @property
+    def layer_weights_per_token(self) -> float:
+        """How many weights of the layers' matrices multiply each token."""
+        return sum(
+            math.prod(weight.shape) * self._use_of(name)
+            for name, weight in self._weights.items()
+            if ".layers." in name and len(weight.shape) == 2
+        )
+
+    def _use_of(self, name: str) -> float:
+        """The share of tokens that use a weight."""
+        if ".experts." not in name:
+            return 1
+        routers = (mlp.router for block in self._blueprint.blocks for mlp in block.feed_forward)
+        return min((router.top_k / router.count for router in routers if router), default=1)
 
     def new_cache(self) -> LayeredCache:
         return self.cache_spec.new_cache()

@@ -1,0 +1,180 @@
+// The most that this machine can read and multiply. ceilings.py runs it.
+//
+// Usage: ceilings THREADS BYTES huge|small
+// Each line of input gets one number:
+//   read STREAMS AHEAD   bytes a second, in so many streams a thread, prefetching AHEAD bytes ahead
+//   multiply             8-bit operations a second, from registers; a product and its sum are two
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <sys/syscall.h>
+#else
+#include <arm_neon.h>
+#endif
+
+namespace {
+
+constexpr size_t kLine = 64;
+constexpr size_t kHugePage = 2 << 20;
+constexpr int kSteps = 1 << 21;
+
+// `dot` is the widest 8-bit product, and adds kProducts of them to `sum`. `hide` keeps a value in a
+// register and from the optimiser, which would otherwise fold the loops.
+#if defined(__AVX512BW__)
+using Vector = __m512i;
+#elif defined(__AVX2__)
+using Vector = __m256i;
+#elif defined(__aarch64__)
+using Vector = int32x4_t;
+#else
+#error "needs AVX2 or NEON"
+#endif
+
+#if defined(__x86_64__)
+constexpr int kSums = sizeof(Vector) == 64 ? 16 : 12;  // Enough to hide the latency.
+constexpr int kProducts = sizeof(Vector);
+
+void hide(Vector& value) { asm volatile("" : "+v"(value)); }
+
+void dot(Vector& sum, Vector a, Vector b) {
+  // In assembly, because GCC copies the sums around the intrinsics.
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  Vector pairs;
+  asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+               : "+v"(sum), "=&v"(pairs)
+               : "v"(a), "v"(b));
+#endif
+}
+#else
+constexpr int kSums = 24;
+
+void hide(Vector& value) { asm volatile("" : "+w"(value)); }
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr int kProducts = 32;
+#define INSTRUCTION "smmla %0.4s, %1.16b, %2.16b"
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kProducts = 16;
+#define INSTRUCTION "sdot %0.4s, %1.16b, %2.16b"
+#else
+constexpr int kProducts = 8;
+#define INSTRUCTION "smlal %0.8h, %1.8b, %2.8b"
+#endif
+
+void dot(Vector& sum, Vector a, Vector b) {
+  asm volatile(INSTRUCTION : "+w"(sum) : "w"(a), "w"(b));
+}
+#endif
+
+// These return the operations or the bytes that they got through.
+double multiply_vectors(const char* data) {
+  Vector a, b, sums[kSums] = {};
+  std::memcpy(&a, data, sizeof a);
+  std::memcpy(&b, data + sizeof a, sizeof b);
+  for (int step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 32
+    for (Vector& sum : sums) dot(sum, a, b);
+  }
+  return 2.0 * kProducts * kSums * kSteps;
+}
+
+#if defined(__AMX_INT8__) && defined(__linux__)
+double multiply(const char* data) {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kTileSteps = kSteps / 8;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return multiply_vectors(data);
+  struct alignas(64) {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  } shapes;
+  asm volatile("ldtilecfg %0" : : "m"(shapes));
+  _tile_loadd(4, data, 64);
+  _tile_loadd(5, data, 64);
+  _tile_loadd(6, data, 64);
+  _tile_loadd(7, data, 64);
+  for (int step = 0; step < kTileSteps; ++step) {
+    _tile_dpbssd(0, 4, 6);
+    _tile_dpbssd(1, 4, 7);
+    _tile_dpbssd(2, 5, 6);
+    _tile_dpbssd(3, 5, 7);
+  }
+  _tile_release();
+  return 2.0 * 16 * 16 * 64 * 4 * kTileSteps;
+}
+#else
+double multiply(const char* data) { return multiply_vectors(data); }
+#endif
+
+double read_streams(const char* data, size_t bytes, size_t streams, size_t ahead) {
+  // An odd number of lines apart, so that the streams fall in different cache sets.
+  const size_t length = ((bytes / streams / kLine - 17) | 1) * kLine;
+  for (size_t at = 0; at < length; at += kLine) {
+    for (const char* line = data + at; line < data + streams * length; line += length) {
+      if (ahead) __builtin_prefetch(line + ahead);
+#pragma GCC unroll 4
+      for (size_t part = 0; part < kLine; part += sizeof(Vector)) {
+        Vector value = *reinterpret_cast<const Vector*>(line + part);
+        hide(value);
+      }
+    }
+  }
+  return static_cast<double>(streams * length);
+}
+
+// What all threads get through in a second.
+template <typename Work>
+double rate(size_t threads, Work work) {
+  std::vector<double> done(threads);
+  std::vector<std::thread> others;
+  const auto start = std::chrono::steady_clock::now();
+  for (size_t n = 1; n < threads; ++n) others.emplace_back([&, n] { done[n] = work(n); });
+  double total = work(0);
+  for (std::thread& other : others) other.join();
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  for (double amount : done) total += amount;
+  return total / seconds.count();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 4) return 2;
+  const size_t threads = std::stoul(argv[1]);
+  const size_t share = (std::stoul(argv[2]) / threads / kHugePage + 1) * kHugePage;
+  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, threads * share));
+  if (!memory) return 1;
+#if defined(__linux__)
+  madvise(memory, threads * share, std::strcmp(argv[3], "huge") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+#endif
+  rate(threads, [&](size_t n) {  // Pages that differ, which no host can merge.
+    auto* words = reinterpret_cast<uint64_t*>(memory + n * share);
+    for (size_t i = 0; i < share / 8; ++i) words[i] = (n * share + i) * 0x9E3779B97F4A7C15;
+    return 0.0;
+  });
+
+  for (std::string command; std::cin >> command;) {
+    size_t streams = 0, ahead = 0;
+    if (command == "read") std::cin >> streams >> ahead;
+    const auto work = [&](size_t n) {
+      const char* own = memory + n * share;
+      return streams ? read_streams(own, share, streams, ahead) : multiply(own);
+    };
+    std::cout << rate(threads, work) << std::endl;
+  }
+}
