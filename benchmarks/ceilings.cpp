@@ -30,8 +30,8 @@ constexpr size_t kLine = 64;
 constexpr size_t kHugePage = 2 << 20;
 constexpr int kSteps = 1 << 21;
 
-// `dot` is the widest 8-bit product, and adds kProducts of them to `sum`. `hide` keeps a value in a
-// register and from the optimiser, which would otherwise fold the loops.
+// `dot` is the widest 8-bit product, and adds kProducts of them to `sum`. `keep` makes the compiler
+// load a value that nothing uses.
 #if defined(__AVX512BW__)
 using Vector = __m512i;
 #elif defined(__AVX2__)
@@ -46,9 +46,9 @@ using Vector = int32x4_t;
 constexpr int kSums = sizeof(Vector) == 64 ? 16 : 12;  // Enough to hide the latency.
 constexpr int kProducts = sizeof(Vector);
 
-void hide(Vector& value) { asm volatile("" : "+v"(value)); }
+void keep(Vector value) { asm volatile("" : : "v"(value)); }
 
-void dot(Vector& sum, Vector a, Vector b) {
+Vector dot(Vector sum, Vector a, Vector b) {
   // In assembly, because GCC copies the sums around the intrinsics.
 #if defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -60,11 +60,12 @@ void dot(Vector& sum, Vector a, Vector b) {
                : "+v"(sum), "=&v"(pairs)
                : "v"(a), "v"(b));
 #endif
+  return sum;
 }
 #else
 constexpr int kSums = 24;
 
-void hide(Vector& value) { asm volatile("" : "+w"(value)); }
+void keep(Vector value) { asm volatile("" : : "w"(value)); }
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 constexpr int kProducts = 32;
@@ -77,21 +78,23 @@ constexpr int kProducts = 8;
 #define INSTRUCTION "smlal %0.8h, %1.8b, %2.8b"
 #endif
 
-void dot(Vector& sum, Vector a, Vector b) {
+Vector dot(Vector sum, Vector a, Vector b) {
   asm volatile(INSTRUCTION : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
 }
 #endif
 
 // These return the operations or the bytes that they got through.
-double multiply_vectors(const char* data) {
-  Vector a, b, sums[kSums] = {};
-  std::memcpy(&a, data, sizeof a);
-  std::memcpy(&b, data + sizeof a, sizeof b);
-  for (int step = 0; step < kSteps; ++step) {
-#pragma GCC unroll 32
-    for (Vector& sum : sums) dot(sum, a, b);
+template <typename... Sums>  // Not an array, which GCC would store at each step.
+double multiply_vectors(const char* data, Sums... sums) {
+  const Vector* inputs = reinterpret_cast<const Vector*>(data);
+  if constexpr (sizeof...(sums) < kSums) {
+    return multiply_vectors(data, sums..., inputs[2 + sizeof...(sums)]);
+  } else {
+    const Vector a = inputs[0], b = inputs[1];
+    for (int step = 0; step < kSteps; ++step) ((sums = dot(sums, a, b)), ...);
+    return 2.0 * kProducts * kSums * kSteps;
   }
-  return 2.0 * kProducts * kSums * kSteps;
 }
 
 #if defined(__AMX_INT8__) && defined(__linux__)
@@ -129,8 +132,7 @@ double read_streams(const char* data, size_t bytes, size_t streams, size_t ahead
       if (ahead) __builtin_prefetch(line + ahead);
 #pragma GCC unroll 4
       for (size_t part = 0; part < kLine; part += sizeof(Vector)) {
-        Vector value = *reinterpret_cast<const Vector*>(line + part);
-        hide(value);
+        keep(*reinterpret_cast<const Vector*>(line + part));
       }
     }
   }

@@ -111,7 +111,10 @@ class Field:
             except CalledProcessError:
                 print(f"{peer} drops out: it cannot export {self._model}", flush=True)
                 return
-            make = partial(openvino_runner, path, folder, DECODE_TURNS * DECODE_TOKENS)
+            kind, make = (
+                "int8",
+                partial(openvino_runner, path, folder, DECODE_TURNS * DECODE_TOKENS),
+            )
         else:
             file = gguf_file(self._model, args.folder, kind, args.llama_quantize, args.threads)
             tokens = max(WARM_UP_TOKENS, *args.depths) + DECODE_TOKENS

@@ -85,18 +85,19 @@ def cases(rows: Sequence[Row]) -> dict[tuple[str, str, int], Case]:
     for model, weights, depth in sorted(runs, key=lambda key: (models.index(key[0]), key)):
         place = runs[model, weights, depth], model, depth
         here = [row for row in rows if (row.run, row.model, row.depth) == place]
+        here = [row for row in here if rival_kind(row.weights) == rival_kind(weights)]
         own = [row for row in here if (row.engine, row.weights) == (FOVEAL, weights)]
         found[model, weights, depth] = Case(
             ours=[row for row in own if row.settings != DENSE],
             dense=[row for row in own if row.settings == DENSE],
-            rivals=[r for r in here if r.engine != FOVEAL and r.weights == rival_kind(weights)],
+            rivals=[row for row in here if row.engine != FOVEAL],
         )
     return found
 
 
 def rival_kind(weights: str) -> str:
-    """The GGUF type that a format of Foveal's meets. OpenVINO's int8 goes with Q8_0."""
-    return "Q4_K_M" if weights == "int4" else "Q8_0"
+    """The GGUF type of the class in which a format races."""
+    return "Q4_K_M" if weights in ("int4", "Q4_K_M") else "Q8_0"
 
 
 def tables(rows: Sequence[Row]) -> str:
