@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -28,6 +29,7 @@ namespace {
 
 constexpr size_t kLine = 64;
 constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kParts = 4;
 constexpr int kSteps = 1 << 21;
 
 // `dot` is the widest 8-bit product, and adds kProducts of them to `sum`. `keep` makes the compiler
@@ -158,25 +160,28 @@ double rate(size_t threads, Work work) {
 int main(int argc, char** argv) {
   if (argc != 4) return 2;
   const size_t threads = std::stoul(argv[1]);
-  const size_t share = (std::stoul(argv[2]) / threads / kHugePage + 1) * kHugePage;
-  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, threads * share));
+  const size_t share = (std::stoul(argv[2]) / kParts / threads / kHugePage + 1) * kHugePage;
+  const size_t bytes = kParts * threads * share;
+  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, bytes));
   if (!memory) return 1;
 #if defined(__linux__)
-  madvise(memory, threads * share, std::strcmp(argv[3], "huge") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  madvise(memory, bytes, std::strcmp(argv[3], "huge") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 #endif
-  rate(threads, [&](size_t n) {  // Pages that differ, which no host can merge.
-    auto* words = reinterpret_cast<uint64_t*>(memory + n * share);
-    for (size_t i = 0; i < share / 8; ++i) words[i] = (n * share + i) * 0x9E3779B97F4A7C15;
-    return 0.0;
-  });
+  auto* words = reinterpret_cast<uint64_t*>(memory);
+  for (size_t i = 0; i < bytes / 8; ++i) words[i] = i * 0x9E3779B97F4A7C15;  // No two pages alike.
 
   for (std::string command; std::cin >> command;) {
     size_t streams = 0, ahead = 0;
     if (command == "read") std::cin >> streams >> ahead;
-    const auto work = [&](size_t n) {
-      const char* own = memory + n * share;
-      return streams ? read_streams(own, share, streams, ahead) : multiply(own);
-    };
-    std::cout << rate(threads, work) << std::endl;
+    // A virtual machine's memory can differ in speed from place to place, so the best part counts.
+    double best = 0;
+    for (size_t part = 0; part < kParts; ++part) {
+      const auto work = [&](size_t n) {
+        const char* own = memory + (part * threads + n) * share;
+        return streams ? read_streams(own, share, streams, ahead) : multiply(own);
+      };
+      best = std::max(best, rate(threads, work));
+    }
+    std::cout << best << std::endl;
   }
 }

@@ -27,7 +27,7 @@ class Ceilings(Driver):
 
     def peak(self) -> float:
         """Operations a second."""
-        return max(self.ask("multiply")[0] for _ in range(10))
+        return max(self.ask("multiply")[0] for _ in range(3))
 
 
 def main() -> None:
@@ -36,13 +36,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
+    with closing(Ceilings(args.threads)) as huge, closing(Ceilings(args.threads, "small")) as small:
+        for probe in (huge, small):
+            probe.peak()  # Waits until it has its memory.
+        rounds = [
+            [*map(huge.read, STREAMS), *map(small.read, STREAMS), huge.peak()]
+            for _ in range(args.rounds)
+        ]
+    *reads, peak = (max(figure) / 1e9 for figure in zip(*rounds, strict=True))
     print("GB/s, by streams a thread:", *STREAMS)
-    for pages in ("small", "huge"):
-        with closing(Ceilings(args.threads, pages)) as ceilings:
-            rounds = [[ceilings.read(streams) for streams in STREAMS] for _ in range(args.rounds)]
-            print(f"{pages} pages:", *(f"{max(r) / 1e9:.1f}" for r in zip(*rounds, strict=True)))
-            peak = ceilings.peak()
-    print(f"integer peak: {peak / 1e9:,.0f} billion operations a second")
+    print("huge pages:", *(f"{rate:.1f}" for rate in reads[: len(STREAMS)]))
+    print("small pages:", *(f"{rate:.1f}" for rate in reads[len(STREAMS) :]))
+    print(f"integer peak: {peak:,.0f} billion operations a second")
 
 
 if __name__ == "__main__":

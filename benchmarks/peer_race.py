@@ -38,9 +38,10 @@ DECODE_TURNS = 3
 WARM_UP_TOKENS = 64
 PAUSE = 0.02  # Seconds, for the threads of the engine before to stop spinning.
 
+# Each has won some figure on the Zen 5 machine.
 SETTINGS = {
-    IK: ["keys=q8_0,values=q8_0"],
-    OPENVINO: [""],
+    IK: [f"keys={kind},values={kind},merge=1,batch=2048" for kind in ("bf16", "q8_0")],
+    OPENVINO: ["", "INFERENCE_PRECISION_HINT=f32,DYNAMIC_QUANTIZATION_GROUP_SIZE=128"],
     LLAMA_CPP: ["flash=0", "flash=1"],
 }
 

@@ -164,7 +164,8 @@ def test_peer_race(run, save_tiny, peers):
     model = save_tiny(max_position_embeddings=4096)
     (peers / "build" / f"{model.name}-openvino-int8").mkdir()
     flags = f"--models {model} --depths 2100 100 --rounds 1 2 --dense --threads 1"
-    out = run(f"peer_race rows {flags} --ik {peers} flash=0 flash=1 flash=2 --openvino {peers}")
+    openvino = f"--openvino {peers} batch=8"
+    out = run(f"peer_race rows {flags} --ik {peers} flash=0 flash=1 flash=2 {openvino}")
     assert "flash=2 drops out: it ended with status 1: no such attention" in out
 
     found = [json.loads(line) for line in Path("rows").read_text().splitlines()]
