@@ -12,8 +12,9 @@ namespace foveal {
 
 constexpr int kTileInputs = 72;  // They stay in the second-level cache beside a task's strips.
 
-// Rounds contiguous rows, [outputs][inputs], into an int8 matrix.
-void pack(const void* rows, Storage storage, int outputs, int inputs, std::byte* strips);
+// Rounds contiguous rows, [outputs][inputs], into an int8 or a rot8 matrix.
+void pack(Format format, const void* rows, Storage storage, int outputs, int inputs,
+          std::byte* strips);
 
 // Rearranges contiguous rows of GGUF blocks into a matrix of that block format.
 void repack(Format format, const uint8_t* rows, int outputs, int inputs, std::byte* strips);
@@ -30,13 +31,13 @@ class Inputs {
   // The matrices take the same number of channels.
   Inputs(const std::vector<Matrix>& matrices, int64_t count, Workspace& memory);
 
-  // Sets `count` channels of vector i, from the start of a group on.
-  void set(int64_t i, const float* channels, int count, int group = 0) const {
+  // Sets `count` channels of vector i, from `first` on, which is a multiple of kRotated.
+  void set(int64_t i, const float* channels, int count, int first = 0) const {
     const Kernels& kernel = kernels();
     for (int form = 0; form < kInputForms; ++form) {
       if (rows_[form].empty()) continue;
-      kernel.prepare_input(InputForm(form), channels, count, kernel.input_order,
-                           rows_[form][i] + group * input_group_bytes(InputForm(form)));
+      std::byte* prepared = rows_[form][i] + input_bytes(InputForm(form), first);
+      kernel.prepare(InputForm(form), channels, count, prepared);
     }
   }
 
@@ -59,9 +60,10 @@ class Inputs {
 // Calls body(i, worker) for each of `count` vectors, in parallel if there are enough.
 template <class Body>
 void for_each_vector(int64_t count, Body body) {
-  constexpr int kBatch = 16;
-  parallel_for((count + kBatch - 1) / kBatch, thread_count(), [&](int64_t task, int worker) {
-    for (int64_t i = task * kBatch; i < std::min(count, (task + 1) * kBatch); ++i) body(i, worker);
+  const int threads = thread_count();
+  const int64_t batch = std::clamp<int64_t>(count / (2 * threads), 4, 16);
+  parallel_for((count + batch - 1) / batch, threads, [&](int64_t task, int worker) {
+    for (int64_t i = task * batch; i < std::min(count, (task + 1) * batch); ++i) body(i, worker);
   });
 }
 
@@ -89,7 +91,12 @@ void for_each_run(int matrices, Count strips_of, int64_t inputs, Body body) {
   for (int m = 0; m < matrices; ++m) left += strips_of(m);
   if (left == 0) return;
   const int64_t wanted = threads > 1 ? (kRunsPerThread * threads + left - 1) / left : 1;
-  const int parts = int(std::clamp<int64_t>(inputs / kSmallestShare, 1, wanted));
+  int parts = int(std::clamp<int64_t>(inputs / kSmallestShare, 1, wanted));
+  // With few tasks a thread, fewer parts may leave fewer threads idle in the last round.
+  const auto time_of = [&](int n) { return double((left * n + threads - 1) / threads) / n; };
+  for (int fewer = parts - 1, least = (parts + 1) / 2; fewer >= least && left < threads; --fewer) {
+    if (time_of(fewer) < time_of(parts)) parts = fewer;
+  }
   std::vector<Run> runs;
   runs.reserve(left * parts);
   for (int m = 0; m < matrices; ++m) {

@@ -100,8 +100,8 @@ void bind_weights(nb::module_& m) {
 
   m.def(
       "pack",
-      [](uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
-        pack(at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
+      [](Format format, uintptr_t rows, int storage, int outputs, int inputs, uintptr_t strips) {
+        pack(format, at<void>(rows), Storage(storage), outputs, inputs, at<std::byte>(strips));
       },
       without_gil);
   m.def(
@@ -143,6 +143,8 @@ NB_MODULE(_native, m) {
   m.def("choose_kernel", choose_kernel);
   m.def("kernel", [] { return kernels().name; });
   m.def("borrow_threads", borrow_threads);
+  m.def("start_trace", start_trace);
+  m.def("stop_trace", stop_trace);
   bind_index(m);
   bind_pager(m);
   bind_weights(m);
