@@ -23,11 +23,11 @@ from drivers import DriverError
 from peers import IK, LLAMA_CPP, OPENVINO, llama_cpp_runner, openvino_folder, openvino_runner
 from race_report import DENSE, FOVEAL, Row, append_row, read_rows, rival_kind, tables
 
-from foveal import settings as defaults
 from foveal.engine.request import Request
 from foveal.engine.sampling import SamplingParams
 from foveal.host.threads import set_threads
 from foveal.loading.opened import open_model
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS
 from foveal.tools.bench.engine_runner import EngineRunner
 from foveal.tools.bench.machine import machine
 from foveal.tools.bench.race import DECODE_TOKENS, sample_ids
@@ -95,10 +95,10 @@ class Field:
 
     def _add_foveal(self, weights: str) -> None:
         # Prepares the model here, so that the workers start warm.
-        model, _ = open_model(self._model, weights).load(defaults.DEFAULT_THRESHOLD)
+        model, _ = open_model(self._model, weights).load(DEFAULT_THRESHOLD)
         self.operations = 2 * model.layer_weights_per_token
         del model
-        thresholds = {"": defaults.DEFAULT_THRESHOLD} | ({DENSE: 0} if self._args.dense else {})
+        thresholds = {"": DEFAULT_THRESHOLD} | ({DENSE: 0} if self._args.dense else {})
         for settings, threshold in thresholds.items():
             make = partial(FovealRunner, self._model, self._args.threads, weights, threshold)
             worker = self._stack.enter_context(closing(Worker(FOVEAL, make)))
@@ -178,7 +178,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--models", nargs="+", default=[SMOL])
     add("--depths", type=int, nargs="+", default=[512, 4096], help="of context, in tokens")
     add("--rounds", type=int, nargs="+", default=[3], help="for all depths, or for each")
-    add("--weights", nargs="+", default=[getattr(defaults, "DEFAULT_WEIGHTS", "int8")])
+    add("--weights", nargs="+", default=[DEFAULT_WEIGHTS])
     add("--dense", action="store_true", help="adds Foveal at threshold 0")
     for flag, peer, path in (
         ("--ik", IK, "SOURCE"),
