@@ -60,7 +60,9 @@ def test_a_rounded_model_saves_as_plain_floats(reload, tmp_path, family):
     dense, ids = tiny(family, tie_word_embeddings=True), tokens(50)
     reload(dense, weights="rot8").save_pretrained(tmp_path / "saved")
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    assert 0 < divergence(plain(ids).logits, dense(ids).logits) < 0.02
+    assert 0 < divergence(plain(ids).logits, dense(ids).logits) < 0.05  # A close route may flip.
+    saved = plain.state_dict()
+    assert all((saved[k] - x).norm() <= 0.007 * x.norm() for k, x in dense.state_dict().items())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives mapped pages back")
