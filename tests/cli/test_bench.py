@@ -29,6 +29,15 @@ def test_reports_each_engine_at_each_length(run, folder, forking, monkeypatch):
     assert all(word in Path("speed.svg").read_text() for word in ("Prefill", "transformers"))
 
 
+def test_generate_on_a_loaded_model_has_the_engines_cache(run, folder, forking, monkeypatch):
+    monkeypatch.setattr(bench, "_BANDWIDTH_BYTES", 1 << 20)
+    monkeypatch.setattr(bench, "DECODE_ROUNDS", 1)
+    options = ["--lengths", "1024", "--engines", "foveal,generate", "--threads", 1, "--json"]
+    engine, generate = json.loads(run("bench", "--model", folder, *options).out)["timings"]
+    size = engine["cache_bytes_per_token"]
+    assert generate["cache_bytes_per_token"] == pytest.approx(size, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -19,7 +19,8 @@ from foveal.settings import DEFAULT_WEIGHTS
 if TYPE_CHECKING:
     from foveal.tools.bench.race import Timing
 
-ENGINES = ("foveal", "dense", "transformers")
+USUAL_ENGINES = ("foveal", "dense", "transformers")
+ENGINES = (*USUAL_ENGINES, "generate")
 _COLUMNS = ["engine", "tokens", "prefill\ntokens/s", "decode\ntokens/s", "peak\nMB"]
 _COLUMNS += ["cache\nkB/token", "read\nMB/token", "share of\nbandwidth"]
 
@@ -29,7 +30,7 @@ def bench(
     lengths: Annotated[str, typer.Option(help="Context lengths, with commas.")] = "512,2048,4096",
     engines: Annotated[
         str, typer.Option(help="dense is Foveal at threshold 0; transformers is unmodified.")
-    ] = ",".join(ENGINES),
+    ] = ",".join(USUAL_ENGINES),
     weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     threads: options.Threads = None,
