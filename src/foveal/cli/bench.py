@@ -29,7 +29,11 @@ def bench(
     model: options.Model = options.SMALL_MODEL,
     lengths: Annotated[str, typer.Option(help="Context lengths, with commas.")] = "512,2048,4096",
     engines: Annotated[
-        str, typer.Option(help="dense is Foveal at threshold 0; transformers is unmodified.")
+        str,
+        typer.Option(
+            help="dense is Foveal at threshold 0; transformers is unmodified; "
+            "generate is its loop on a loaded model."
+        ),
     ] = ",".join(USUAL_ENGINES),
     weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
