@@ -12,19 +12,28 @@ constexpr int kMaxLanes = 16;     // The floats in any target's vector divide th
 constexpr int kPanelVectors = 3;  // Of query rows, which the dense matrix kernel takes at once.
 constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 
+// The most rows of a tile that attends through codes, unless it has a single position.
+constexpr int kCodedRows = 48;
+
 // A half-open range.
 struct Range {
   int64_t begin, end;
 };
 
-// What a scan learns about each block, per query row: each is [rows][stride].
+// A key's score is estimated as offset + unit * (level - kMidLevel), with a 16-bit level.
+constexpr int kMidLevel = 1 << 15;
+constexpr int kPickedLevel = 0;  // Replaces the level of a key once it is picked.
+
+// What a scan learns about each block, per query row: each is [blocks][stride].
 // Scores are in base 2. A key's true score is within slope * residual + floor of its estimate.
 struct Summaries {
-  float* top;   // The highest estimate among the keys that are still coded.
-  float* mass;  // Their sum of 2^(estimate - top).
+  float *unit, *offset;
   float *slope, *floor;
-  float* share;  // After selection: 2^(top - the row's maximum).
-  int64_t stride;
+  uint32_t* top_level;  // In both halves: the highest level among the keys that are still coded.
+  float* top;           // Its estimate.
+  float* mass;          // The sum of those keys' integer weights, which kernels/levels.h defines.
+  float* weight;        // After selection: their sum of 2^(estimate - the row's maximum).
+  int stride;           // The rows, padded to whole vectors.
 };
 
 // The keys that one position's group of heads attends exactly.
@@ -32,7 +41,7 @@ struct Picks {
   uint32_t* tokens;
   uint32_t* places;  // Their rows in the index's pages: `tokens` itself, unless it has a pager.
   float* scores;     // [group][stride]
-  int64_t count, stride;
+  int64_t count, scored, stride;
 };
 
 // For an index with a pager: brings the tokens' rows into its pages, and writes their places.
@@ -63,13 +72,19 @@ struct Tile {
   float* query_norms;     // [rows]
 
   // The rest serves attention through codes, where all positions lie in one block.
-  float threshold;
-  float* estimates;  // [blocks][rows][kBlock]; -inf once a key is picked.
+  float threshold;   // With 0, a scan only estimates: it finds no top and no mass.
+  uint16_t* levels;  // [blocks][rows][kBlock]
   Summaries summaries;
+  uint32_t* bars;  // [2][rows]: what one block's levels are compared with.
   Picks* picks;    // [positions]
-  float* maxima;   // [rows], after selection.
-  float* cutoffs;  // [rows]: a block with no more mass than this is seen as its mean.
-  float* gains;    // [rows]: scales the other blocks' offsets from their means.
+
+  // Selection writes these, for rows that are padded to whole vectors.
+  float *pick_tops,
+      *pick_masses;     // [rows]: the highest exact score, and the sum of 2^(score - it).
+  float* score_errors;  // [rows]: how far float32 may have moved an exact score.
+  float* maxima;        // [rows]
+  float* cutoffs;       // [rows]: a block with no more weight is seen as its mean.
+  float* gains;         // [rows]: scales the other blocks' offsets from their means.
 };
 
 // Softmax over a part of the keys: the output is total / sum, and weights are 2^(score - max).
@@ -124,7 +139,7 @@ struct Encoders {
 struct Products {
   // The three steps of attention through codes. Blocks may be split between threads.
   void (*scan)(const Tile&, Range blocks);
-  void (*select)(const Tile&, int position, float max_value_step);
+  void (*select)(const Tile&, float max_value_step);
   void (*attend)(const Tile&, Range blocks, const Partial&);
 
   // Exact attention: row by row for a few queries, and as matrix products for many.

@@ -73,9 +73,10 @@ class Stage {
 std::vector<uint32_t> highest(const Tile& tile, int64_t blocks, size_t count) {
   std::vector<std::pair<float, uint32_t>> heap(count, {-__builtin_inff(), 0});
   for (uint32_t token = 0; count > 0 && token < blocks * kBlock; ++token) {
-    if (!(tile.estimates[token] > heap.front().first)) continue;
+    const float estimate = estimate_of(tile, 0, token);
+    if (!(estimate > heap.front().first)) continue;
     std::pop_heap(heap.begin(), heap.end(), std::greater());
-    heap.back() = {tile.estimates[token], token};
+    heap.back() = {estimate, token};
     std::push_heap(heap.begin(), heap.end(), std::greater());
   }
   std::vector<uint32_t> tokens;

@@ -9,7 +9,7 @@ namespace {
 using Rule = Recurrent::Rule;
 
 constexpr int kTileChannels = 128;
-constexpr float kLeastDecay = 1e-18f;  // Less leaves nothing but subnormals, which are slow.
+constexpr float kLeastDecay = 1e-18f;    // Less leaves nothing but subnormals, which are slow.
 constexpr float kLengthEpsilon = 1e-6f;  // Added to the squared length of a query or a key.
 
 // The tokens of one row of one span.

@@ -40,6 +40,7 @@ class Trial {
     try_index(Storage::kFloat16, 64, 5);
     try_index(Storage::kBFloat16, 128, 4);
     try_index(Storage::kFloat32, 24, 1);
+    try_index(Storage::kFloat16, 64, 19);  // Enough rows to unpack the codes for.
     for (int format = 0; format < kFormatCount; ++format) try_format(Format(format));
     try_activations();
     try_recurrence("delta_rule", kernel.delta_rule);
@@ -114,15 +115,18 @@ class Trial {
     load_queries(tile, {queries.data(), group, 1, 0, index.dim, 0}, 0, 1.f);
 
     kernel_.scan(tile, {0, 1});
-    note("scan", kFloatRounding, tile.estimates, group * kBlock);
+    std::vector<float> estimates(group * kBlock);
+    for (int i = 0; i < group * kBlock; ++i)
+      estimates[i] = estimate_of(tile, i / kBlock, i % kBlock);
+    note("scan", kFloatRounding, estimates.data(), estimates.size());
     const Summaries& s = tile.summaries;
     for (const float* summary : {s.top, s.mass, s.slope, s.floor}) {
-      note("scan", kInt8Rounding, summary + (group - 1) * s.stride, 1);
+      note("scan", kInt8Rounding, summary, group);
     }
     bool hits[kTokens] = {};
     kernel_.search(tile, 0, kTokens, 1.0, hits);
     note("search", kSameBytes, hits, kTokens);
-    kernel_.select(tile, 0, 1e9f);
+    kernel_.select(tile, 1e9f);
     note("select", kSameBytes, tile.picks->tokens, tile.picks->count);
     note("select", kFloatRounding, tile.picks->scores, tile.picks->count);
 

@@ -9,7 +9,7 @@ namespace foveal {
 namespace {
 
 constexpr int kSpanBlocks = 16;
-constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the cache.
+constexpr int kPagedRows = 12;  // More would pick more rows than a pager may have room for.
 constexpr int kDenseRows = 2 * kMaxPanelRows;
 constexpr int kMinPanelRows = 12;   // Fewer would leave most of a panel empty.
 constexpr float kCoarseValues = 4;  // Times the median value step.
@@ -30,7 +30,8 @@ int coded_span_blocks(const Index& index, int64_t blocks) {
 int64_t tile_end(const Call& call, int64_t first) {
   const int group = int(call.query.heads / call.keys.index.kv_heads);
   const bool coded = is_coded(call, first);
-  const int64_t end = first + std::max((coded ? kCodedRows : kDenseRows) / group, 1);
+  const int rows = !coded ? kDenseRows : call.keys.index.pager ? kPagedRows : kCodedRows;
+  const int64_t end = first + std::max(rows / group, 1);
   if (coded) return std::min({end, call.keys.length, (first / kBlock + 1) * kBlock});
   return std::min({end, call.keys.length, uses_codes(call) ? kDenseBefore : end});
 }
@@ -113,11 +114,6 @@ float TiledCall::max_value_step(const Job& job) const {
   return kCoarseValues * *median;
 }
 
-void TiledCall::select(const Job& job) const {
-  const float limit = max_value_step(job);
-  for (int i = 0; i < job.tile.positions; ++i) kernel_.select(job.tile, i, limit);
-}
-
 void TiledCall::attend(const Job& job, int span, float* scratch) const {
   job.partials[span].scratch = scratch;
   const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
@@ -143,16 +139,21 @@ void TiledCall::write_output(const Job& job, int row) const {
   float top = std::max(std::numeric_limits<float>::lowest(), sink);
   for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
   float sum = tile.rules.sinks ? std::exp2(sink - top) : 0;
-  std::fill_n(out, index.dim, 0.f);
+  // Summed where they lie, so that no load waits for the output's memory.
+  float* merged = job.partials[0].total + row * index.width;
   for (int i = 0; i < job.spans; ++i) {
     const Partial& partial = job.partials[i];
-    const float weight = std::exp2(partial.max[row] - top);
+    const float weight = partial.max[row] == top ? 1 : std::exp2(partial.max[row] - top);
     const float* total = partial.total + row * index.width;
     sum += weight * partial.sum[row];
-    for (int c = 0; c < index.dim; ++c) out[c] += weight * total[c];
+    if (i > 0) {
+      for (int c = 0; c < index.dim; ++c) merged[c] += weight * total[c];
+    } else if (weight != 1) {
+      for (int c = 0; c < index.dim; ++c) merged[c] *= weight;
+    }
   }
-  if (sum == 0) return;
-  for (int c = 0; c < index.dim; ++c) out[c] /= sum;
+  const float inverse = sum == 0 ? 1 : 1 / sum;
+  for (int c = 0; c < index.dim; ++c) out[c] = merged[c] * inverse;
 }
 
 void TiledCall::mark_exact(const Job& job, int row) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace foveal {
 
@@ -25,24 +26,31 @@ std::vector<KeySet> visible_sets(const Keys& keys) {
 void allocate(Tile& tile, int64_t blocks, Carver& carver) {
   const int64_t rows = tile.positions * tile.group;
   tile.queries = carver.take<float>(rows * tile.index->width);
-  tile.query_norms = carver.take<float>(rows);
-  if (blocks == 0) return;
-  tile.maxima = carver.take<float>(rows);
-  tile.cutoffs = carver.take<float>(rows);
-  tile.gains = carver.take<float>(rows);
   Summaries& s = tile.summaries;
-  s.stride = (blocks + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
-  for (float** array : {&s.top, &s.mass, &s.slope, &s.floor, &s.share}) {
-    *array = carver.take<float>(rows * s.stride);
+  s.stride = int(rows + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
+  tile.query_norms = carver.take<float>(s.stride);
+  if (blocks == 0) return;
+  for (float** array : {&tile.pick_tops, &tile.pick_masses, &tile.score_errors, &tile.maxima,
+                        &tile.cutoffs, &tile.gains}) {
+    *array = carver.take<float>(s.stride);
   }
-  tile.estimates = carver.take<float>(blocks * rows * kBlock);
+  for (float** array : {&s.unit, &s.offset, &s.slope, &s.floor, &s.top, &s.mass, &s.weight}) {
+    *array = carver.take<float>(blocks * s.stride);
+  }
+  s.top_level = carver.take<uint32_t>(blocks * s.stride);
+  tile.bars = carver.take<uint32_t>(2 * s.stride);
+  tile.levels = carver.take<uint16_t>(blocks * rows * kBlock);
   // Room for every key, though only the pages that picks reach are ever touched.
   const int64_t stride = (blocks + 1) * kBlock + kMaxLanes;
   tile.picks = carver.take<Picks>(tile.positions);
   for (int position = 0; position < tile.positions; ++position) {
     uint32_t* tokens = carver.take<uint32_t>(stride);
-    const Picks picks{tokens, tile.index->pager ? carver.take<uint32_t>(stride) : tokens,
-                      carver.take<float>(tile.group * stride), 0, stride};
+    const Picks picks{tokens,
+                      tile.index->pager ? carver.take<uint32_t>(stride) : tokens,
+                      carver.take<float>(tile.group * stride),
+                      0,
+                      0,
+                      stride};
     if (tile.picks) tile.picks[position] = picks;
   }
 }
@@ -50,17 +58,26 @@ void allocate(Tile& tile, int64_t blocks, Carver& carver) {
 void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale) {
   const Index& index = *tile.index;
   const int64_t batch = tile.head / index.kv_heads;
-  for (int row = 0; row < tile.positions * tile.group; ++row) {
-    const float* source = query.row(batch, query_head(tile, query, row), first + row / tile.group);
-    float* target = tile.queries + row * index.width;
-    double norm = 0;
-    for (int c = 0; c < index.dim; ++c) {
-      target[c] = source[c] * scale;
-      norm += double(target[c]) * target[c];
-    }
-    std::fill(target + index.dim, target + index.width, 0.f);
-    tile.query_norms[row] = float(std::sqrt(norm));
+  const int64_t head = query_head(tile, query, 0);
+  const int rows = tile.positions * tile.group;
+  const auto source_of = [&](int row) {
+    return query.row(batch, head + row % tile.group, first + row / tile.group);
+  };
+  for (int row = 0; row < rows; ++row) {
+    for (int c = 0; c < index.dim; c += 16) __builtin_prefetch(source_of(row) + c);
   }
+  for (int row = 0; row < rows; ++row) {
+    const float* source = source_of(row);
+    float* target = tile.queries + row * index.width;
+    for (int c = 0; c < index.dim; ++c) target[c] = source[c] * scale;
+    std::fill(target + index.dim, target + index.width, 0.f);
+    double squares[kWidthUnit] = {};  // Separate sums, which do not wait for each other.
+    for (int c = 0; c < index.width; c += kWidthUnit) {
+      for (int i = 0; i < kWidthUnit; ++i) squares[i] += double(target[c + i]) * target[c + i];
+    }
+    tile.query_norms[row] = float(std::sqrt(std::reduce(squares, squares + kWidthUnit)));
+  }
+  std::fill(tile.query_norms + rows, tile.query_norms + tile.summaries.stride, 0.f);
 }
 
 bool* audit_row(bool* audit, const Tile& tile, const Tensor& query, int64_t first, int row,

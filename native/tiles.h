@@ -37,6 +37,14 @@ inline int64_t query_head(const Tile& tile, const Tensor& query, int row) {
   return tile.head % kv_heads * (query.heads / kv_heads) + tile.first_in_group + row % tile.group;
 }
 
+// A coded key's score, as the scan estimated it.
+inline float estimate_of(const Tile& tile, int row, int64_t token) {
+  const int64_t block = token / kBlock, at = block * tile.summaries.stride + row;
+  const int level =
+      tile.levels[(block * tile.positions * tile.group + row) * kBlock + token % kBlock];
+  return tile.summaries.offset[at] + tile.summaries.unit[at] * float(level - kMidLevel);
+}
+
 // Copies the tile's queries, from token `first` of `query` on, multiplied by `scale`.
 void load_queries(const Tile& tile, const Tensor& query, int64_t first, float scale);
 

@@ -100,9 +100,8 @@ void bind_feed_forward(nb::module_& m) {
                               norm,
                               logit_scale};
           },
-          "matrix"_a, "top_k"_a, "is_sigmoid"_a, "renormalises"_a, "scale"_a,
-          "expert_scales"_a, "choice_biases"_a, "norm"_a = nb::none(),
-          "logit_scale"_a);
+          "matrix"_a, "top_k"_a, "is_sigmoid"_a, "renormalises"_a, "scale"_a, "expert_scales"_a,
+          "choice_biases"_a, "norm"_a = nb::none(), "logit_scale"_a);
   nb::class_<FeedForward>(m, "FeedForward")
       .def(nb::init<MaybeNorm, Experts, std::optional<Router>, Supplier, MaybeNorm>(),
            "input_norm"_a.none(), "experts"_a, "router"_a.none(), "supply"_a.none(),
@@ -112,11 +111,10 @@ void bind_feed_forward(nb::module_& m) {
 }  // namespace
 
 void bind_blocks(nb::module_& m) {
-  nb::class_<Norm>(m, "Norm")
-      .def("__init__",
-           [](Norm* self, uintptr_t weight, int size, float epsilon, float gain_offset) {
-             *self = {at<float>(weight), size, epsilon, gain_offset};
-           });
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__", [](Norm* self, uintptr_t weight, int size, float epsilon, float gain_offset) {
+        *self = {at<float>(weight), size, epsilon, gain_offset};
+      });
   bind_mixers(m);
   bind_feed_forward(m);
   nb::class_<LayerInput>(m, "LayerInput")

@@ -22,7 +22,7 @@ struct KeyList {
   int hidden;
 };
 
-// For the positions from `first` to before `end`. `tokens` has room for a block.
+// For the positions from `first` to before `end`. `tokens` has room for a block and kListStep.
 inline KeyList list_keys(const Tile& tile, int64_t block, int first, int end, uint32_t* tokens) {
   const int count =
       list_tokens(tile.visible[block], block, tile.first + end - block * kBlock, tokens);
@@ -71,7 +71,7 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
   constexpr int kStride = kBlock + kLanes;
   float* weights = out.scratch;
   float* scores = weights + tile.group * kBlock;
-  uint32_t listed[kBlock];
+  uint32_t listed[kBlock + kListStep];
   clear(out, tile.positions * tile.group, width);
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     for (int position = 0; position < tile.positions; ++position) {
@@ -219,7 +219,7 @@ inline void dense_panels(const Tile& tile, Range blocks, const Partial& out) {
     panel.sum[lane] = 0;
   }
 
-  uint32_t listed[kBlock];
+  uint32_t listed[kBlock + kListStep];
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     const KeyList list = list_keys(tile, block, 0, tile.positions, listed);
     const uint32_t* tokens = list.tokens;

@@ -2,55 +2,73 @@
 #pragma once
 
 #include "kernels/activations.h"
+#include "kernels/reductions.h"
 
 namespace foveal::FOVEAL_TARGET {
 
-// Lists the members of `keys` among the first `limit` of a block, and returns how many.
-inline int list_tokens(KeySet keys, int64_t block, int64_t limit, uint32_t* tokens) {
+constexpr int kListStep =
+    4;  // Most lists of picks end within one step, so no branch is a surprise.
+
+// Lists the members of `keys` among the first `limit` of a block, and returns how many. It may
+// write kListStep more.
+FOVEAL_INLINE int list_tokens(KeySet keys, int64_t block, int64_t limit, uint32_t* tokens) {
   int count = 0;
   for (int word = 0; word < kBlock / 64; ++word) {
-    for (uint64_t bits = keys.words[word]; bits; bits &= bits - 1) {
-      const int key = word * 64 + __builtin_ctzll(bits);
-      if (key >= limit) return count;
-      tokens[count++] = uint32_t(block * kBlock + key);
-    }
+    const int64_t allowed = limit - word * 64;
+    if (allowed <= 0) break;
+    uint64_t bits = keys.words[word] & ~uint64_t(0) >> (64 - smaller<int64_t>(allowed, 64));
+    uint32_t* next = tokens + count;
+    count += __builtin_popcountll(bits);
+    do {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kListStep; ++i, bits &= bits - 1) {
+        *next++ = uint32_t(block * kBlock + word * 64 + __builtin_ctzll(bits | uint64_t(1) << 63));
+      }
+    } while (bits);
   }
   return count;
 }
 
-constexpr int kRowsAhead = 16;  // How far down a list the prefetches run.
+// Calls body(Count<width>) for the common widths, and body(Count<0>) for the others.
+template <class Body>
+FOVEAL_INLINE void with_width(int width, Body body) {
+  if (width == 64) return body(Count<64>{});
+  if (width == 128) return body(Count<128>{});
+  body(Count<0>{});
+}
 
-template <class T, int Rows>
-void score_group(const Index& index, int64_t head, const uint32_t* tokens, int64_t count,
+constexpr int kExactRows = kRegisters == 32 ? 4 : 3;  // That share each load of a stored row.
+
+template <class T, int Width, int Rows>
+void score_group(const Index& index, int64_t head, const uint32_t* tokens, int count,
                  const float* queries, float* scores, int64_t stride) {
-  const int width = index.width;
-  for (int64_t i = 0; i < count; i += 4) {
-    const T* keys[4];
-    FOVEAL_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      keys[k] = key_row<T>(index, head, tokens[smaller(i + k, count - 1)]);
-      if (i + k + kRowsAhead < count) {
-        prefetch(key_row<T>(index, head, tokens[i + k + kRowsAhead]), width * sizeof(T));
-      }
-      // The value will be wanted next; bring it as far as the second-level cache.
-      for (int c = 0; c < width; c += 64 / sizeof(T)) {
-        __builtin_prefetch(keys[k] + kBlock * width + c, 0, 2);
-      }
-    }
+  const int width = Width ? Width : index.width;
+  const T* keys[kBlock + 3];
+  for (int i = 0; i < count; ++i) {
+    keys[i] = key_row<T>(index, head, tokens[i]);
+    prefetch(keys[i], width * sizeof(T));
+  }
+  for (int i = 0; i < 3; ++i) keys[count + i] = keys[count - 1];
+  Reductions<Sum, kBlock> totals[Rows];
+  for (int i = 0; i < count; i += 4) {
+    FOVEAL_UNROLL  // The values will be wanted next.
+        for (int k = 0; k < 4; ++k) prefetch(keys[i + k] + kBlock * width, width * sizeof(T));
     F sums[Rows][4] = {};
     for (int c = 0; c < width; c += kLanes) {
       FOVEAL_UNROLL
       for (int k = 0; k < 4; ++k) {
-        const F key = load(keys[k] + c);
+        const F key = load(keys[i + k] + c);
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r)
           sums[r][k] = fma(key, load(queries + r * width + c), sums[r][k]);
       }
     }
     FOVEAL_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      write(scores + r * stride + i, sum_each(sums[r]));
-    }
+    for (int r = 0; r < Rows; ++r) totals[r].put(i, sums[r]);
+  }
+  for (int i = 0; i < count; i += kLanes) {
+    FOVEAL_UNROLL
+    for (int r = 0; r < Rows; ++r) store(scores + r * stride + i, totals[r].get(i, count));
   }
 }
 
@@ -61,10 +79,14 @@ inline void score_exactly(const Tile& tile, int position, const uint32_t* tokens
   const Index& index = *tile.index;
   const float* queries = tile.queries + position * tile.group * index.width;
   with_storage(index.storage, [&](auto type) {
-    in_groups<3>(tile.group, [&](auto rows, int first) {
-      score_group<decltype(type), rows.value>(index, tile.head, tokens, count,
-                                              queries + first * index.width,
-                                              scores + first * stride, stride);
+    with_width(index.width, [&](auto width) {
+      for (int64_t i = 0; i < count; i += kBlock) {
+        in_groups<kExactRows>(tile.group, [&](auto rows, int first) {
+          score_group<decltype(type), decltype(width)::value, rows.value>(
+              index, tile.head, tokens + i, int(smaller<int64_t>(count - i, kBlock)),
+              queries + first * index.width, scores + first * stride + i, stride);
+        });
+      }
     });
   });
   for (int g = 0; g < tile.group; ++g) {
@@ -73,10 +95,16 @@ inline void score_exactly(const Tile& tile, int position, const uint32_t* tokens
   }
 }
 
+// The weight of a vector for a row is at data[row * across + vector * along].
+struct Weights {
+  const float* data;
+  int64_t across, along;
+};
+
 // Adds Vectors * kLanes channels, from `channel` on.
 template <int Rows, int Vectors, class T>
-FOVEAL_INLINE void add_channels(const T* const* values, int count, const float* weights,
-                                int channel, int width, float* totals) {
+FOVEAL_INLINE void add_channels(const T* const* values, int count, Weights weights, int channel,
+                                int width, float* totals) {
   F sums[Rows][Vectors] = {};
   for (int i = 0; i < count; ++i) {
     FOVEAL_UNROLL
@@ -84,7 +112,8 @@ FOVEAL_INLINE void add_channels(const T* const* values, int count, const float* 
       const F value = load(values[i] + channel + v * kLanes);
       FOVEAL_UNROLL
       for (int r = 0; r < Rows; ++r)
-        sums[r][v] = fma(value, splat(weights[r * kBlock + i]), sums[r][v]);
+        sums[r][v] =
+            fma(value, splat(weights.data[r * weights.across + i * weights.along]), sums[r][v]);
     }
   }
   FOVEAL_UNROLL
@@ -97,12 +126,12 @@ FOVEAL_INLINE void add_channels(const T* const* values, int count, const float* 
   }
 }
 
-// Adds at most kBlock vectors to totals[rows][width], by weights[rows][kBlock].
+// Adds weighted vectors to totals[rows][width].
 template <class T>
-void add_weighted(const T* const* vectors, int count, const float* weights, int rows, int width,
+void add_weighted(const T* const* vectors, int count, Weights weights, int rows, int width,
                   float* totals) {
-  in_groups<3>(rows, [&](auto size, int first) {
-    const float* w = weights + first * kBlock;
+  in_groups<kExactRows>(rows, [&](auto size, int first) {
+    const Weights w{weights.data + first * weights.across, weights.across, weights.along};
     float* out = totals + first * width;
     int c = 0;
     for (; c + 4 * kLanes <= width; c += 4 * kLanes) {
@@ -114,7 +143,8 @@ void add_weighted(const T* const* vectors, int count, const float* weights, int 
   });
 }
 
-// The same for one position's group of heads and the listed tokens' values.
+// The same for one position's group of heads and at most kBlock tokens' values, with
+// weights[group][kBlock].
 inline void add_exact_values(const Tile& tile, const uint32_t* tokens, int count,
                              const float* weights, float* totals) {
   const Index& index = *tile.index;
@@ -122,7 +152,7 @@ inline void add_exact_values(const Tile& tile, const uint32_t* tokens, int count
     const decltype(type)* values[kBlock];
     for (int i = 0; i < count; ++i)
       values[i] = value_row<decltype(type)>(index, tile.head, tokens[i]);
-    add_weighted(values, count, weights, tile.group, index.width, totals);
+    add_weighted(values, count, {weights, kBlock, 1}, tile.group, index.width, totals);
   });
 }
 

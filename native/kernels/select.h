@@ -27,209 +27,310 @@ struct MagnitudeBits<2> {
   static constexpr int16_t kMask = 0x7FFF;
 };
 
+// A bound on the norm of each of the listed keys. Magnitudes order as their bits do, so it needs no
+// conversion.
+inline float bound_norms(const Tile& tile, const uint32_t* places, int64_t count) {
+  const Index& index = *tile.index;
+  const float magnitude = with_storage(index.storage, [&](auto type) {
+    using T = decltype(type);
+    using Bits = typename MagnitudeBits<sizeof(T)>::Vector;
+    constexpr int kCount = sizeof(Bits) / sizeof(T);
+    Bits peak = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const T* key = key_row<T>(index, tile.head, places[i]);
+      for (int c = 0; c < index.width; c += kCount) {
+        peak = kLarger(read<Bits>(key + c) & MagnitudeBits<sizeof(T)>::kMask, peak);
+      }
+    }
+    T lanes[kCount];
+    write(lanes, peak);
+    const F first = load(lanes), last = load(lanes + kCount - kLanes);
+    return lane_bits((first != first) | (last != last)) ? kInfinity : largest(max(first, last));
+  });
+  return magnitude * __builtin_sqrtf(float(index.width));
+}
+
+// The lanes of its vectors are rows, so each row's sums are taken block by block in any tile.
 class Selection {
  public:
-  Selection(const Tile& tile, int position)
+  explicit Selection(const Tile& tile)
       : tile_(tile),
         summaries_(tile.summaries),
-        picks_(tile.picks[position]),
-        position_(position),
-        first_row_(position * tile.group),
+        rows_(tile.positions * tile.group),
+        group_inverse_(65535 / tile.group + 1),
         blocks_(tile.first / kBlock) {}
 
   void run(float max_value_step) {
-    picks_.count = 0;
-    pick_uncoded(max_value_step);
-    score_new_picks();
-    // The estimated normaliser finds nearly all picks, whose exact mass then makes Z- tight.
-    for (int g = 0; g < tile_.group; ++g) cuts()[g] = log_normaliser(g, false);
-    pick_reaching();
-    score_new_picks();
-    const float key_peak = largest_picked_magnitude();
-    for (int g = 0; g < tile_.group; ++g) {
-      cuts()[g] = log_normaliser(g, true) - kSumMargin - score_error(g, key_peak);
+    for (int row = 0; row < summaries_.stride; ++row) {
+      tile_.pick_tops[row] = -kInfinity;
+      tile_.pick_masses[row] = tile_.score_errors[row] = 0;
     }
-    pick_reaching();  // More picks only raise Z-, so this round is the last.
+    const float coded_norm = pick_uncoded(max_value_step);
     score_new_picks();
-    for (int g = 0; g < tile_.group; ++g) plan_values(g);
+    bound_score_errors(coded_norm);
+    pick_unbounded();
+    // The estimated normaliser finds nearly all picks, whose exact mass then makes Z- tight.
+    pick_reaching(false);
+    pick_reaching(true);  // More picks only raise Z-, so this round is the last.
+    for (int row = 0; row < rows_; row += kLanes) plan_values(row);
   }
 
  private:
-  int64_t offset(int g) const { return (first_row_ + g) * summaries_.stride; }
-  float* exact_scores(int g) const { return picks_.scores + g * picks_.stride; }
-  float* cuts() const { return tile_.cutoffs + first_row_; }
+  static constexpr int kListed = 64;  // Blocks that are listed before their picks are found.
 
-  void add_picks(KeySet keys, int64_t block, int64_t limit = kBlock) {
-    picks_.count += list_tokens(keys, block, limit, picks_.tokens + picks_.count);
-  }
+  int64_t at(int64_t block, int row) const { return block * summaries_.stride + row; }
 
-  void drop_block(int64_t block) {
-    for (int g = 0; g < tile_.group; ++g) {
-      const int64_t at = offset(g) + block;
-      summaries_.top[at] = -kInfinity;
-      summaries_.mass[at] = summaries_.slope[at] = summaries_.floor[at] = 0;
-    }
-  }
-
-  // Takes the position's own block, and the blocks whose codes will not do.
-  void pick_uncoded(float max_value_step) {
-    for (int64_t block = 0; block < blocks_; ++block) {
-      bool coded = is_full(tile_.visible[block]) &&
-                   record_at(*tile_.index, tile_.head, block).header->value_step <= max_value_step;
-      for (int g = 0; g < tile_.group; ++g) {
-        coded = coded && is_bounded(radius_at(tile_, first_row_ + g, block));
-      }
-      if (coded) continue;
-      add_picks(tile_.visible[block], block);
-      drop_block(block);
-    }
-    add_picks(tile_.visible[blocks_], blocks_, tile_.first % kBlock + position_ + 1);
-    for (int64_t block = blocks_; block % kLanes; ++block) drop_block(block);
-  }
-
-  void score_new_picks() {
-    const int64_t count = picks_.count - scored_;
-    uint32_t* places = picks_.places + scored_;
-    if (tile_.index->pager) {
-      fetch_rows(*tile_.index, tile_.head, picks_.tokens + scored_, count, places);
-    }
-    score_exactly(tile_, position_, places, count, picks_.scores + scored_, picks_.stride);
-    scored_ = picks_.count;
-  }
+  // Which lanes of the vector at `row` are rows.
+  unsigned lanes_from(int row) const { return (1u << smaller(rows_ - row, kLanes)) - 1; }
 
   FOVEAL_INLINE F radii(int64_t at) const {
     return fma(load(summaries_.slope + at), splat(255), load(summaries_.floor + at));
   }
 
-  // log2 of the mass of the picks and any sink, plus the others' estimated mass or its lower bound.
-  float log_normaliser(int g, bool lower_bound) const {
-    const auto tops = [&](int64_t at) FOVEAL_LAMBDA {
-      return load(summaries_.top + at) - (lower_bound ? radii(at) : F{});
-    };
-    const int64_t begin = offset(g), end = begin + blocks_;
-    const float sink = tile_.rules.sinks ? tile_.rules.sinks[g] * kLog2E : -kInfinity;
-    F peaks = splat(larger(sink, top_of(exact_scores(g), picks_.count)));
-    for (int64_t at = begin; at < end; at += kLanes) peaks = max(tops(at), peaks);
-    const float top = largest(peaks);
-    F coded = {}, exact = {};
-    for (int64_t at = begin; at < end; at += kLanes) {
-      coded = fma(exp2(tops(at) - top), load(summaries_.mass + at), coded);
+  void drop_block(int64_t block, int first, int rows) {
+    for (int64_t i = at(block, first); i < at(block, first + rows); ++i) {
+      summaries_.top[i] = -kInfinity;
+      summaries_.top_level[i] = kPickedLevel;
+      summaries_.mass[i] = summaries_.slope[i] = summaries_.floor[i] = 0;
     }
-    for (int64_t i = 0; i < picks_.count; i += kLanes)
-      exact += exp2(load(exact_scores(g) + i) - top);
-    if (tile_.rules.sinks) exact[0] += exp2(sink - top);
-    return top + __builtin_log2f(sum(exact + coded * (lower_bound ? 1 / kRoughExcess : 1.f)));
   }
 
-  // Picks the coded keys whose upper bound reaches threshold * 2^cuts() for any head.
-  void pick_reaching() {
-    const float log_threshold = __builtin_log2f(tile_.threshold);
-    constexpr float kLowest = -0x1.fp127f;  // Below every estimate, but above the picked ones.
-    for (int g = 0; g < tile_.group; ++g) cuts()[g] = larger(cuts()[g] + log_threshold, kLowest);
-    for (int64_t base = 0; base < blocks_; base += kLanes) {
-      I near = {};
-      for (int g = 0; g < tile_.group; ++g) {
-        const int64_t at = offset(g) + base;
-        near |= load(summaries_.top + at) + radii(at) >= cuts()[g];
-      }
-      for (unsigned bits = lane_bits(near); bits; bits &= bits - 1) {
-        pick_from(base + __builtin_ctz(bits));
+  static void add_picks(Picks& picks, KeySet keys, int64_t block, int64_t limit = kBlock) {
+    picks.count += list_tokens(keys, block, limit, picks.tokens + picks.count);
+  }
+
+  // Takes the blocks whose codes will do for no query, and the positions' own. So each position's
+  // picks begin with those of the one before. Returns a bound on the other keys' norms.
+  float pick_uncoded(float max_value_step) {
+    Picks& last = tile_.picks[tile_.positions - 1];
+    last.count = 0;
+    float norm = 0;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const BlockHeader& header = *record_at(*tile_.index, tile_.head, block).header;
+      if (is_full(tile_.visible[block]) && header.value_step <= max_value_step) {
+        norm = larger(header.key_norm, norm);
+      } else {
+        add_picks(last, tile_.visible[block], block);
+        drop_block(block, 0, rows_);
       }
     }
+    add_picks(last, tile_.visible[blocks_], blocks_, tile_.first % kBlock + tile_.positions);
+    int64_t count = last.count;
+    for (int position = tile_.positions - 1; position >= 0; --position) {
+      Picks& picks = tile_.picks[position];
+      count -= count > 0 && last.tokens[count - 1] > tile_.first + position;
+      if (&picks != &last) __builtin_memcpy(picks.tokens, last.tokens, count * sizeof(uint32_t));
+      picks.count = count;
+      picks.scored = 0;
+    }
+    return norm;
   }
 
-  void pick_from(int64_t block) {
-    KeySet keys = {};
-    for (int g = 0; g < tile_.group; ++g) {
-      const int row = first_row_ + g;
-      if (summaries_.top[offset(g) + block] + radius_at(tile_, row, block) < cuts()[g]) continue;
-      const KeySet more = reaching(tile_, row, block, cuts()[g]);
-      keys.words[0] |= more.words[0];
-      keys.words[1] |= more.words[1];
+  void bound_score_errors(float norm) {
+    int64_t known = 0;
+    for (int position = 0; position < tile_.positions; ++position) {
+      const Picks& picks = tile_.picks[position];
+      norm = larger(bound_norms(tile_, picks.places + known, picks.count - known), norm);
+      known = picks.count;
+      for (int row = position * tile_.group; row < (position + 1) * tile_.group; ++row) {
+        tile_.score_errors[row] = float_error(tile_.index->width) * tile_.query_norms[row] * norm +
+                                  kCapError * tile_.rules.softcap;
+      }
     }
-    const int64_t before = picks_.count;
-    add_picks(keys, block);
-    if (picks_.count == before) return;
-    for (int g = 0; g < tile_.group; ++g) {
-      float* estimates = estimates_at(tile_, first_row_ + g, block);
-      for (int64_t i = before; i < picks_.count; ++i)
-        estimates[picks_.tokens[i] % kBlock] = -kInfinity;
-    }
-    // Summed afresh: subtracting the picks' mass could cancel to nothing or less.
-    in_groups<4>(tile_.group,
-                 [&](auto rows, int g) { summarise<rows.value>(tile_, first_row_ + g, block); });
   }
 
-  // Magnitudes order as their bits do, so this needs no conversion.
-  float largest_picked_magnitude() const {
-    const Index& index = *tile_.index;
-    return with_storage(index.storage, [&](auto type) {
-      using T = decltype(type);
-      using Bits = typename MagnitudeBits<sizeof(T)>::Vector;
-      constexpr int kCount = sizeof(Bits) / sizeof(T);
-      Bits peak = {};
-      for (int64_t i = 0; i < picks_.count; ++i) {
-        const T* key = key_row<T>(index, tile_.head, picks_.places[i]);
-        for (int c = 0; c < index.width; c += kCount) {
-          const Bits bits = read<Bits>(key + c) & MagnitudeBits<sizeof(T)>::kMask;
-          peak = bits > peak ? bits : peak;
+  void pick_unbounded() {
+    for (int64_t block = 0; block < blocks_; ++block) {
+      for (int row = 0; row < rows_; row += kLanes) {
+        while (const unsigned bits =
+                   ~lane_bits(is_bounded(radii(at(block, row)))) & lanes_from(row)) {
+          const int position = (row + __builtin_ctz(bits)) / tile_.group;
+          add_picks(tile_.picks[position], tile_.visible[block], block);
+          drop_block(block, position * tile_.group, tile_.group);
         }
       }
-      T lanes[kCount];
-      write(lanes, peak);
-      return largest(max(load(lanes), load(lanes + kCount - kLanes)));
-    });
-  }
-
-  // How far float32 may have moved an exact score.
-  float score_error(int g, float key_peak) const {
-    const int width = tile_.index->width;
-    return float_error(width) * tile_.query_norms[first_row_ + g] * key_peak *
-               __builtin_sqrtf(float(width)) +
-           kCapError * tile_.rules.softcap;
-  }
-
-  // Fixes the row's softmax maximum, and which blocks are light enough to be seen as their mean.
-  void plan_values(int g) {
-    const int64_t begin = offset(g), end = begin + blocks_;
-    const float top =
-        larger(top_of(exact_scores(g), picks_.count), top_of(summaries_.top + begin, blocks_));
-    F exact = {}, coded = {};
-    for (int64_t i = 0; i < picks_.count; i += kLanes)
-      exact += rough_exp2(load(exact_scores(g) + i) - top);
-    for (int64_t at = begin; at < end; at += kLanes) {
-      const F share = exp2(load(summaries_.top + at) - origin(top));
-      store(summaries_.share + at, share);
-      coded = fma(share, load(summaries_.mass + at), coded);
     }
+    score_new_picks();
+  }
+
+  void score_new_picks() {
+    for (int position = 0; position < tile_.positions; ++position) {
+      Picks& picks = tile_.picks[position];
+      const int64_t start = picks.scored, count = picks.count - start;
+      if (count == 0) continue;
+      picks.scored = picks.count;
+      uint32_t* places = picks.places + start;
+      if (tile_.index->pager) {
+        fetch_rows(*tile_.index, tile_.head, picks.tokens + start, count, places);
+      }
+      score_exactly(tile_, position, places, count, picks.scores + start, picks.stride);
+      in_fours(tile_.group, [&](auto n, int g) FOVEAL_LAMBDA {
+        add_mass<n.value>(position * tile_.group + g, picks.scores + g * picks.stride + start,
+                          count, picks.stride);
+      });
+    }
+  }
+
+  // Adds scores[Rows][stride] to the tops and masses of the rows' picks.
+  template <int Rows>
+  FOVEAL_INLINE void add_mass(int row, const float* scores, int64_t count, int64_t stride) {
+    F tops[Rows], masses[Rows] = {};
+    for (int r = 0; r < Rows; ++r) tops[r] = splat(tile_.pick_tops[row + r]);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) tops[r] = max(load(scores + r * stride + i), tops[r]);
+    }
+    const F4 top = largest_each(tops), shift = top == -kInfinity ? F4{} : top;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) masses[r] += exp2(load(scores + r * stride + i) - shift[r]);
+    }
+    F rises = {};
+    for (int r = 0; r < Rows; ++r) rises[r] = tile_.pick_tops[row + r] - shift[r];
+    const F decay = exp2(rises);
+    const F4 mass = sum_each(masses);
+    for (int r = 0; r < Rows; ++r) {
+      tile_.pick_tops[row + r] = top[r];
+      tile_.pick_masses[row + r] = tile_.pick_masses[row + r] * decay[r] + mass[r];
+    }
+  }
+
+  // log2 of the mass of the picks and any sink, plus the others' estimated mass. With `certain`, it
+  // is a lower bound on the true normaliser's.
+  F log_normalisers(int row, bool certain) const {
+    const auto tops = [&](int64_t block) FOVEAL_LAMBDA {
+      return load(summaries_.top + at(block, row)) - (certain ? radii(at(block, row)) : F{});
+    };
+    const int lanes = smaller(rows_ - row, kLanes);
+    F sinks = splat(-kInfinity);
+    for (int i = 0; tile_.rules.sinks && i < lanes; ++i) {
+      sinks[i] = tile_.rules.sinks[(row + i) % tile_.group] * kLog2E;
+    }
+    F top = max(sinks, load(tile_.pick_tops + row));
+    for (int64_t block = 0; block < blocks_; ++block) top = max(tops(block), top);
+    F coded = {};
+    for (int64_t block = 0; block < blocks_; ++block) {
+      coded += rough_exp2(tops(block) - top) * load(summaries_.mass + at(block, row));
+    }
+    const F total = exp2(load(tile_.pick_tops + row) - top) * load(tile_.pick_masses + row) +
+                    exp2(sinks - top) +
+                    coded * (certain ? kWeightUnit / (kRoughExcess * kRoughExcess) : kWeightUnit);
+    for (int i = 0; i < lanes; ++i) top[i] += __builtin_log2f(total[i]);
+    return certain ? top - kSumMargin - load(tile_.score_errors + row) : top;
+  }
+
+  // Picks the coded keys whose upper bound reaches the threshold's share of any head's normaliser.
+  void pick_reaching(bool certain) {
+    const float log_threshold = __builtin_log2f(tile_.threshold);
+    constexpr float kLowest = -0x1.fp127f;  // Below every estimate, but above a dropped block.
+    float* cuts = tile_.cutoffs;
+    for (int row = 0; row < rows_; row += kLanes) {
+      store(cuts + row, max(log_normalisers(row, certain) + log_threshold, splat(kLowest)));
+    }
+    BlockRows near[kListed];
+    for (int64_t start = 0; start < blocks_; start += kListed) {
+      int count = 0;
+      for (int64_t block = start; block < smaller(start + kListed, blocks_); ++block) {
+        uint64_t bits = 0;
+        for (int row = 0; row < rows_; row += kLanes) {
+          const F upper = load(summaries_.top + at(block, row)) + radii(at(block, row));
+          // Rows past a batch are those of a single position, so any bit will do for them.
+          bits |= uint64_t(lane_bits(upper >= load(cuts + row)) & lanes_from(row))
+                  << row % kCodedRows;
+        }
+        near[count] = {block, bits};
+        count += bits != 0;
+      }
+      for (int i = 0; i < count; ++i) pick_from(near[i], near[smaller(i + 1, count - 1)]);
+    }
+    score_new_picks();
+  }
+
+  // Calls body(position, the bits of its rows) for each position that has one of these rows.
+  template <class Body>
+  FOVEAL_INLINE void for_positions(uint64_t rows, Body body) const {
+    const uint64_t group = (uint64_t(1) << smaller(tile_.group, kCodedRows)) - 1;
+    while (rows) {
+      const int position = __builtin_ctzll(rows) * group_inverse_ >> 16;
+      const uint64_t own = group << position * tile_.group;
+      body(position, own);
+      rows &= ~own;
+    }
+  }
+
+  void pick_from(BlockRows near, BlockRows next) {
+    const int group = tile_.group;
+    for_positions(next.rows, [&](int position, uint64_t) FOVEAL_LAMBDA {
+      prefetch(levels_at(tile_, position * group, next.block), group * kBlock * sizeof(uint16_t));
+    });
+    const Reach reach(tile_, near.block, tile_.cutoffs);
+    // Listed later, since a loop over bits that are not yet known would stall.
+    struct {
+      KeySet keys;
+      int position;
+    } found[kCodedRows];
+    int count = 0;
+    uint64_t changed = 0;
+    for_positions(near.rows, [&](int position, uint64_t rows) FOVEAL_LAMBDA {
+      const KeySet keys = reach.take(position * group, group);
+      const bool any = keys.words[0] | keys.words[1];
+      found[count] = {keys, position};
+      count += any;
+      changed |= rows & -uint64_t(any);
+    });
+    if (count == 0) return;
+    // Summed afresh: subtracting the picks' mass could cancel to nothing or less.
+    for (int first = 0; first < rows_; first += kCodedRows) {
+      const uint64_t batch = (uint64_t(1) << smaller(rows_ - first, kCodedRows)) - 1;
+      BlockWeights(tile_, first, near.block).summarise(SomeRows(changed & batch));
+    }
+    for (int i = 0; i < count; ++i)
+      add_picks(tile_.picks[found[i].position], found[i].keys, near.block);
+  }
+
+  // Fixes the rows' softmax maxima, and which blocks are light enough to be seen as their mean.
+  void plan_values(int row) {
+    F top = load(tile_.pick_tops + row);
+    for (int64_t block = 0; block < blocks_; ++block) {
+      top = max(load(summaries_.top + at(block, row)), top);
+    }
+    const F shift = choose(top == -kInfinity, F{}, top);
+    float* weights = summaries_.weight + row;
+    const int stride = summaries_.stride;
+    F coded = {};
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const F weight = exp2(load(summaries_.top + at(block, row)) - shift) *
+                       (load(summaries_.mass + at(block, row)) * kWeightUnit);
+      store(weights + block * stride, weight);
+      coded += weight;
+    }
+    const F exact = exp2(load(tile_.pick_tops + row) - shift) * load(tile_.pick_masses + row);
     // Bisect, in octaves, for the highest cutoff under which the blocks fit the budget together.
-    const float budget = kMeanBudget * tile_.threshold * sum(exact + coded);
+    const F budget = kMeanBudget * tile_.threshold * (exact + coded);
     constexpr float kSteps[] = {256.f, 16.f, 4.f, 2.f, 1.414f, 1.189f};
-    float cutoff = budget * 0x1p-16f, light = 0;
+    F cutoff = budget * 0x1p-16f, light = {};
     for (const float step : kSteps) {
       F below = {};
-      for (int64_t at = begin; at < end; at += kLanes) {
-        const F mass = load(summaries_.share + at) * load(summaries_.mass + at);
-        below += choose(mass <= cutoff * step, mass, F{});
+      for (int64_t block = 0; block < blocks_; ++block) {
+        const F weight = load(weights + block * stride);
+        below += weight <= cutoff * step ? weight : F{};
       }
-      if (sum(below) <= budget) cutoff *= step, light = sum(below);
+      cutoff = choose(below <= budget, cutoff * step, cutoff);
+      light = choose(below <= budget, below, light);
     }
-    tile_.maxima[first_row_ + g] = top;
-    cuts()[g] = cutoff;
+    store(tile_.maxima + row, top);
+    store(tile_.cutoffs + row, cutoff);
     // A query leans the same way in every block, so the heavy ones stand in for the light ones.
-    tile_.gains[first_row_ + g] = smaller(sum(coded) / (sum(coded) - light), kMaxGain);
+    store(tile_.gains + row, min(coded / (coded - light), splat(kMaxGain)));
   }
 
   const Tile& tile_;
   const Summaries summaries_;
-  Picks& picks_;
-  const int position_, first_row_;
-  const int64_t blocks_;  // Those that lie wholly before the position.
-  int64_t scored_ = 0;
+  const int rows_;
+  const int group_inverse_;  // Times 2^16, rounded up.
+  const int64_t blocks_;     // Those that lie wholly before the positions.
 };
 
-inline void select(const Tile& tile, int position, float max_value_step) {
-  Selection(tile, position).run(max_value_step);
-}
+inline void select(const Tile& tile, float max_value_step) { Selection(tile).run(max_value_step); }
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -38,11 +38,21 @@ FOVEAL_INLINE void store_int8(int8_t* p, const Run& run) {
 }
 
 template <class Join>
-FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+FOVEAL_INLINE F reduce_in_fours(F a, F b, F c, F d, Join join) {
   const F ab = join(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
   const F cd = join(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-  const F all = join(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE));
+  return join(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE));
+}
+
+template <class Join>
+FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+  const F all = reduce_in_fours(a, b, c, d, join);
   return join(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
+}
+
+template <class Join>
+FOVEAL_INLINE F join_fours(const F (&v)[2], Join join) {
+  return join(_mm256_permute2f128_ps(v[0], v[1], 0x20), _mm256_permute2f128_ps(v[0], v[1], 0x31));
 }
 
 FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
@@ -65,6 +75,7 @@ FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
   }
 }
 
+FOVEAL_INLINE F sqrt(F a) { return _mm256_sqrt_ps(a); }
 FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
 
 FOVEAL_INLINE float largest(F a) {
@@ -75,6 +86,41 @@ FOVEAL_INLINE float largest(F a) {
 
 FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   return I(_mm256_cvtepu8_epi16(read<__m128i>(p)));
+}
+
+FOVEAL_INLINE Words narrow(I a, I b) {
+  const __m256i packed = _mm256_packus_epi32(__m256i(a & 0xFFFF), __m256i(b & 0xFFFF));
+  return Words(_mm256_permute4x64_epi64(packed, 0xD8));
+}
+
+FOVEAL_INLINE I narrow(Words a, Words b) {
+  return I(_mm256_permute4x64_epi64(_mm256_packus_epi16(__m256i(a), __m256i(b)), 0xD8));
+}
+
+FOVEAL_INLINE Words high_product(Words a, Words b) {
+  return Words(_mm256_mulhi_epu16(__m256i(a), __m256i(b)));
+}
+
+FOVEAL_INLINE Words rounded_product(Words a, Words b) {
+  return Words(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
+FOVEAL_INLINE Words excess(Words a, Words b) {
+  return Words(_mm256_subs_epu16(__m256i(a), __m256i(b)));
+}
+
+// Multiplies by 2^(15 - count), whose two bytes are looked up. An index past 127 gives zero.
+FOVEAL_INLINE Words shift_down(Words a, Words counts) {
+  const __m256i bits = _mm256_setr_epi64x(0, 0x0102040810204080, 0, 0x0102040810204080);
+  const Words indices = (counts | counts << 8) + 0x7870;
+  return high_product(a + a, Words(_mm256_shuffle_epi8(bits, __m256i(indices))));
+}
+
+FOVEAL_INLINE unsigned nonzero_bits(Words a) {
+  const __m256i zeros = __m256i(a == 0);
+  const __m128i bytes =
+      _mm_packs_epi16(_mm256_castsi256_si128(zeros), _mm256_extracti128_si256(zeros, 1));
+  return _mm_movemask_epi8(bytes) ^ 0xFFFF;
 }
 
 struct PairSums {

@@ -43,11 +43,22 @@ FOVEAL_INLINE F4 join_quarters(F a, Join join) {
 }
 
 template <class Join>
-FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+FOVEAL_INLINE F reduce_in_fours(F a, F b, F c, F d, Join join) {
   const F ab = join(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
   const F cd = join(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-  return join_quarters(join(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE)),
-                       join);
+  return join(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE));
+}
+
+template <class Join>
+FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
+  return join_quarters(reduce_in_fours(a, b, c, d, join), join);
+}
+
+template <class Join>
+FOVEAL_INLINE F join_fours(const F (&v)[4], Join join) {
+  const F x = join(_mm512_shuffle_f32x4(v[0], v[1], 0x44), _mm512_shuffle_f32x4(v[0], v[1], 0xEE));
+  const F y = join(_mm512_shuffle_f32x4(v[2], v[3], 0x44), _mm512_shuffle_f32x4(v[2], v[3], 0xEE));
+  return join(_mm512_shuffle_f32x4(x, y, 0x88), _mm512_shuffle_f32x4(x, y, 0xDD));
 }
 
 FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
@@ -64,12 +75,44 @@ FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
   }
 }
 
+FOVEAL_INLINE F sqrt(F a) { return _mm512_sqrt_ps(a); }
 FOVEAL_INLINE F4 sqrt(F4 a) { return _mm_sqrt_ps(a); }
 
 FOVEAL_INLINE float largest(F a) { return _mm512_reduce_max_ps(a); }
 
 FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   return I(_mm512_cvtepu8_epi16(read<__m256i>(p)));
+}
+
+FOVEAL_INLINE Words narrow(I a, I b) {
+  constexpr Words kEven = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                           32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
+  return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(kEven), __m512i(b)));
+}
+
+FOVEAL_INLINE I narrow(Words a, Words b) {
+  return I(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                    _mm512_packus_epi16(__m512i(a), __m512i(b))));
+}
+
+FOVEAL_INLINE Words high_product(Words a, Words b) {
+  return Words(_mm512_mulhi_epu16(__m512i(a), __m512i(b)));
+}
+
+FOVEAL_INLINE Words rounded_product(Words a, Words b) {
+  return Words(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
+FOVEAL_INLINE Words excess(Words a, Words b) {
+  return Words(_mm512_subs_epu16(__m512i(a), __m512i(b)));
+}
+
+FOVEAL_INLINE Words shift_down(Words a, Words counts) {
+  return Words(_mm512_srlv_epi16(__m512i(a), __m512i(counts)));
+}
+
+FOVEAL_INLINE unsigned nonzero_bits(Words a) {
+  return _mm512_test_epi16_mask(__m512i(a), __m512i(a));
 }
 
 struct PairSums {

@@ -10,7 +10,9 @@ using Quad = I;
 FOVEAL_INLINE Quad load_quad(const int8_t* p, int i) { return I{} + read<int32_t>(p + 4 * i); }
 
 FOVEAL_INLINE I dot(I sums, I bytes, Quad quad) {
-  return I(_mm512_dpbusd_epi32(__m512i(sums), __m512i(bytes), __m512i(quad)));
+  // With the intrinsic, GCC copies and spills sums that would fit the registers.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(bytes), "v"(quad));
+  return sums;
 }
 
 // Replaces the masked bytes of `kept` by the other pair of the same lane of `from`, in one shuffle.

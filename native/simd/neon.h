@@ -46,6 +46,16 @@ FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
   return join(first_halves(ab, cd), second_halves(ab, cd));
 }
 
+template <class Join>
+FOVEAL_INLINE F reduce_in_fours(F a, F b, F c, F d, Join join) {
+  return reduce4(a, b, c, d, join);
+}
+
+template <class Join>
+FOVEAL_INLINE F join_fours(const F (&v)[1], Join) {
+  return v[0];
+}
+
 FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
   const F even[] = {vtrn1q_f32(v[0], v[1]), vtrn1q_f32(v[2], v[3])};
   const F odd[] = {vtrn2q_f32(v[0], v[1]), vtrn2q_f32(v[2], v[3])};
@@ -63,6 +73,25 @@ FOVEAL_INLINE float largest(F a) {
 }
 
 FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) { return I(vmovl_u8(vld1_u8(p))); }
+
+FOVEAL_INLINE Words narrow(I a, I b) { return vuzp1q_u16(Words(a), Words(b)); }
+FOVEAL_INLINE I narrow(Words a, Words b) { return I(vuzp1q_u8(uint8x16_t(a), uint8x16_t(b))); }
+
+FOVEAL_INLINE Words high_product(Words a, Words b) {
+  return vuzp2q_u16(Words(vmull_u16(vget_low_u16(a), vget_low_u16(b))),
+                    Words(vmull_high_u16(a, b)));
+}
+
+FOVEAL_INLINE Words rounded_product(Words a, Words b) {
+  return Words(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+
+FOVEAL_INLINE Words excess(Words a, Words b) { return vqsubq_u16(a, b); }
+FOVEAL_INLINE Words shift_down(Words a, Words counts) { return vshlq_u16(a, -int16x8_t(counts)); }
+
+FOVEAL_INLINE unsigned nonzero_bits(Words a) {
+  return vaddvq_u16(vtstq_u16(a, a) & Words{1, 2, 4, 8, 16, 32, 64, 128});
+}
 
 // sdot picks its four bytes from a register, so one load serves four quads.
 struct Quad {

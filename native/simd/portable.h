@@ -78,6 +78,23 @@ FOVEAL_INLINE F4 reduce4(F a, F b, F c, F d, Join join) {
               join(join(lane(4), lane(6)), join(lane(5), lane(7))));
 }
 
+template <class Join>
+FOVEAL_INLINE F reduce_in_fours(F a, F b, F c, F d, Join join) {
+  const auto lane = [&](int i) FOVEAL_LAMBDA {
+    return F{a[i], b[i], c[i], d[i], a[i + 4], b[i + 4], c[i + 4], d[i + 4]};
+  };
+  return join(join(lane(0), lane(2)), join(lane(1), lane(3)));
+}
+
+template <class Join>
+FOVEAL_INLINE F join_fours(const F (&v)[2], Join join) {
+  const auto four = [&](int i) FOVEAL_LAMBDA {
+    return F{v[0][i], v[0][i + 1], v[0][i + 2], v[0][i + 3],
+             v[1][i], v[1][i + 1], v[1][i + 2], v[1][i + 3]};
+  };
+  return join(four(0), four(4));
+}
+
 FOVEAL_INLINE void transpose(F (&v)[kLanes]) {
   float rows[kLanes][kLanes];
   __builtin_memcpy(rows, v, sizeof rows);
@@ -91,6 +108,11 @@ FOVEAL_INLINE F4 sqrt(F4 a) {
   return a;
 }
 
+FOVEAL_INLINE F sqrt(F a) {
+  for (int i = 0; i < kLanes; ++i) a[i] = __builtin_sqrtf(a[i]);
+  return a;
+}
+
 FOVEAL_INLINE float largest(F a) {
   float top = a[0];
   for (int i = 1; i < kLanes; ++i) top = top > a[i] ? top : a[i];
@@ -101,6 +123,42 @@ FOVEAL_INLINE I load_byte_pairs(const uint8_t* p) {
   I pairs;
   for (int i = 0; i < kLanes; ++i) pairs[i] = p[2 * i] | p[2 * i + 1] << 16;
   return pairs;
+}
+
+FOVEAL_INLINE Words narrow(I a, I b) {
+  const Halves halves[] = {__builtin_convertvector(a, Halves), __builtin_convertvector(b, Halves)};
+  return read<Words>(halves);
+}
+
+FOVEAL_INLINE I narrow(Words a, Words b) {
+  using Bytes = uint8_t __attribute__((vector_size(2 * kLanes)));
+  const Bytes halves[] = {__builtin_convertvector(a, Bytes), __builtin_convertvector(b, Bytes)};
+  return read<I>(halves);
+}
+
+FOVEAL_INLINE Words high_product(Words a, Words b) {
+  for (int i = 0; i < 2 * kLanes; ++i) a[i] = uint16_t(uint32_t(a[i]) * b[i] >> 16);
+  return a;
+}
+
+FOVEAL_INLINE Words rounded_product(Words a, Words b) {
+  return (high_product(a + a, b + b) + 1) >> 1;
+}
+
+FOVEAL_INLINE Words excess(Words a, Words b) {
+  for (int i = 0; i < 2 * kLanes; ++i) a[i] = a[i] > b[i] ? a[i] - b[i] : 0;
+  return a;
+}
+
+FOVEAL_INLINE Words shift_down(Words a, Words counts) {
+  for (int bit = 0; bit < 4; ++bit) a ^= (a ^ a >> (1 << bit)) & -(counts >> bit & 1);
+  return a & ((counts >> 4) - 1);
+}
+
+FOVEAL_INLINE unsigned nonzero_bits(Words a) {
+  unsigned bits = 0;
+  for (int i = 0; i < 2 * kLanes; ++i) bits |= unsigned(a[i] != 0) << i;
+  return bits;
 }
 
 struct PairSums {

@@ -10,10 +10,19 @@
 //   load, store        of the narrow types
 //   store_int8         a Run of lanes that fit in int8
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
+//   reduce_in_fours    reduce4 within every four lanes
+//   join_fours         four i of the result joins the fours of vector i
 //   transpose          of kLanes vectors
-//   sqrt               of four lanes
+//   sqrt               of four lanes, and of a whole vector
 //   load_bytes         bytes, one in each lane
 //   load_byte_pairs    bytes, as two 16-bit numbers in each lane
+//   narrow             two vectors' lanes at half the size: the low 16 bits of each, or Words
+//                      below 128 as bytes
+//   high_product       of Words: a * b / 2^16, rounded down
+//   rounded_product    of Words below 2^15: a * b / 2^15, to nearest
+//   excess             of Words: a - b, or 0 if that is negative
+//   shift_down         Words below 2^15, each by its own count below 32
+//   nonzero_bits       one bit for each of the Words
 //   look_up            replaces each byte, which is below 16, by its entry in a table
 //
 // and what pair_sums.h or dot_sums.h asks for. Either makes these, with the same integer results:

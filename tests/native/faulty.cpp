@@ -52,12 +52,12 @@ std::vector<Kernels> supported_kernels() {
   };
   add("scan").scan = [](const Tile& tile, Range blocks) {
     kProducts.scan(tile, blocks);
-    tile.estimates[100] += 0.01f;
+    tile.levels[100] += 2;
   };
-  add("select").select = [](const Tile& tile, int position, float max_value_step) {
+  add("select").select = [](const Tile& tile, float max_value_step) {
     Tile lax = tile;
     lax.threshold *= 2;
-    kProducts.select(lax, position, max_value_step);
+    kProducts.select(lax, max_value_step);
   };
   add("attend").attend = [](const Tile& tile, Range blocks, const Partial& out) {
     tile.gains[0] *= 1.2f;
