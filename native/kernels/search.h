@@ -9,11 +9,12 @@ namespace foveal::FOVEAL_TARGET {
 inline void search(const Tile& tile, int row, int64_t length, double min_score, bool* hits) {
   const Index& index = *tile.index;
   const float* query = tile.queries + row * index.width;
-  tile.cutoffs[row] = __builtin_nextafterf(float(min_score), -kInfinity);
+  const float cut = __builtin_nextafterf(float(min_score), -kInfinity);
   uint32_t tokens[kBlock + kListStep];
   for (int64_t block = 0; block < blocks_for(length); ++block) {
     KeySet keys = tile.visible[block];
     if (is_full(keys) && is_bounded(radius_at(tile, row, block))) {
+      tile.cutoffs[row] = cut;
       keys = Reach(tile, block, tile.cutoffs).take(row, 1);
     }
     const int count = list_tokens(keys, block, kBlock, tokens);

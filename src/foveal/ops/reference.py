@@ -19,6 +19,7 @@ MIN_STEP = 1e-20
 COARSE_VALUES = 4  # Times the median value step.
 MEAN_BUDGET = 0.5  # Times the threshold.
 MAX_GAIN = 2
+TICK = math.log(2) / 2048  # Estimates lie whole ticks apart, so that integers can weigh them.
 
 
 @dataclass
@@ -44,13 +45,16 @@ def encode(rows: Tensor) -> Codes:
     return Codes(blocks.double(), minimum.double(), step.double(), codes.double())
 
 
-def round_to_int8(x: Tensor, half_total: Tensor, depth: int) -> Tensor:
+def round_to_int8(x: Tensor, half_total: Tensor, depth: int, tick: float = 0) -> Tensor:
     """Rounds along the last axis, coarsely enough that the kernels' sums fit in 16 bits.
 
     half_total: a bound on the magnitudes of any half of that axis, summed
+    tick: unless 0, the unit of rounding is a multiple of it
     """
     budget = 32767 // LEVELS - depth // 4 - 1
     unit = torch.maximum(x.abs().amax(-1, keepdim=True) / 127, half_total / budget) + 1e-300
+    if tick:
+        unit = (unit / tick).ceil() * tick
     return (x / unit).round() * unit
 
 
@@ -63,7 +67,7 @@ def scan(queries: Tensor, keys: Codes) -> tuple[Tensor, Tensor]:
     folded = queries * keys.step
     width = Shape(1, 1, folded.shape[-1]).width
     half_total = folded.norm(dim=-1, keepdim=True) * math.sqrt(width / 2)
-    rounded = round_to_int8(folded, half_total, width)
+    rounded = round_to_int8(folded, half_total, width, TICK)
     centred = keys.codes - MID_CODE
     estimate = (queries * keys.minimum + folded * MID_CODE + rounded * centred).sum(-1)
     residual = ((keys.rows - keys.decoded) / keys.step).norm(dim=-1)
