@@ -128,7 +128,7 @@ class Schedule {
       return scan_piece(tiled, split, task.part, task.plan->pieces);
     task.postponed = split.job.coded && !split.selected;
     if (task.postponed) return;
-    tiled.attend(split.job, task.part, scratch);
+    tiled.attend(split.job, task.part, scratch, false);
     if (++split.attended == split.job.spans) tiled.finish(split.job);
   }
 
@@ -137,7 +137,7 @@ class Schedule {
       tiled.scan(job, {0, job.blocks});
       tiled.select(job);
     }
-    for (int span = 0; span < job.spans; ++span) tiled.attend(job, span, scratch);
+    for (int span = 0; span < job.spans; ++span) tiled.attend(job, span, scratch, true);
     tiled.finish(job);
   }
 

@@ -14,6 +14,7 @@ constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 
 // The most rows of a tile that attends through codes, unless it has a single position.
 constexpr int kCodedRows = 48;
+constexpr int kSpanBlocks = 16;  // The most that `attend` takes.
 
 // A half-open range.
 struct Range {
@@ -91,8 +92,9 @@ struct Tile {
 struct Partial {
   float *max, *sum;       // [rows]
   float* total;           // [rows][width]
-  int64_t* value_blocks;  // How many blocks' value codes `attend` read.
+  int64_t* value_blocks;  // How many blocks' value codes `attend` read for a batch of rows.
   float* scratch;         // scratch_floats() of them.
+  bool looks_on = false;  // Whether the same thread takes the blocks that follow.
 };
 
 // Enough for either dense kernel, since one falls back on the other, and for `attend`.

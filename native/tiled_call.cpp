@@ -8,7 +8,6 @@
 namespace foveal {
 namespace {
 
-constexpr int kSpanBlocks = 16;
 constexpr int kPagedRows = 12;  // More would pick more rows than a pager may have room for.
 constexpr int kDenseRows = 2 * kMaxPanelRows;
 constexpr int kMinPanelRows = 12;   // Fewer would leave most of a panel empty.
@@ -114,7 +113,8 @@ float TiledCall::max_value_step(const Job& job) const {
   return kCoarseValues * *median;
 }
 
-void TiledCall::attend(const Job& job, int span, float* scratch) const {
+void TiledCall::attend(const Job& job, int span, float* scratch, bool takes_next) const {
+  job.partials[span].looks_on = takes_next;
   job.partials[span].scratch = scratch;
   const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
   (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);

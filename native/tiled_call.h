@@ -45,7 +45,7 @@ class TiledCall {
   Job start(int64_t number, std::byte* memory) const;
   void scan(const Job& job, Range blocks) const { kernel_.scan(job.tile, blocks); }
   void select(const Job& job) const { kernel_.select(job.tile, max_value_step(job)); }
-  void attend(const Job& job, int span, float* scratch) const;
+  void attend(const Job& job, int span, float* scratch, bool takes_next) const;
   void finish(const Job& job);
 
   Counts counts() const {

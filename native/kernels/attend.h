@@ -44,21 +44,24 @@ class CodedValues {
       choose_scales(row);
   }
 
-  FOVEAL_INLINE void add_to(float* totals, const uint8_t* next_codes) {
+  FOVEAL_INLINE void round() {
     Reductions<Sum, kCodedRows> sums;
     in_fours(rows_.count, [&](auto n, int first) FOVEAL_LAMBDA {
       F parts[n.value];
       FOVEAL_UNROLL
-      for (int i = 0; i < n.value; ++i) parts[i] = round(first + i);
+      for (int i = 0; i < n.value; ++i) parts[i] = round_row(first + i);
       sums.put(first, parts);
     });
     for (int i = 0; i < rows_.count; i += kLanes) store(byte_sums_ + i, sums.get(i, rows_.count));
+  }
+
+  FOVEAL_INLINE void add_to(float* totals, Prefetcher& ahead) const {
     const int width = tile_.index->width;
     constexpr int kChannels = kProductVectors * kLanes;
     int c = 0;
-    for (; c + kChannels <= width; c += kChannels) add<kProductVectors>(c, totals, next_codes);
+    for (; c + kChannels <= width; c += kChannels) add<kProductVectors>(c, totals, ahead);
     if constexpr (kChannels > kWidthUnit) {
-      for (; c < width; c += kWidthUnit) add<kRunVectors>(c, totals, next_codes);
+      for (; c < width; c += kWidthUnit) add<kRunVectors>(c, totals, ahead);
     }
   }
 
@@ -78,7 +81,7 @@ class CodedValues {
   }
 
   // Writes the bytes of the i-th row that is taken, and returns each lane's sum of them.
-  FOVEAL_INLINE F round(int i) {
+  FOVEAL_INLINE F round_row(int i) {
     const Words scale = splat_pair(scales_[rows_[i]]);
     Words total = {};
     weights_.weigh<true>(rows_[i], [&](int key, Words a, Words b) FOVEAL_LAMBDA {
@@ -90,7 +93,7 @@ class CodedValues {
   }
 
   template <int Vectors>
-  FOVEAL_INLINE void add(int channel, float* totals, const uint8_t* next_codes) const {
+  FOVEAL_INLINE void add(int channel, float* totals, Prefetcher& ahead) const {
     const Record record = record_at(*tile_.index, tile_.head, block_);
     const int width = tile_.index->width;
     float lows[Vectors * kLanes];
@@ -99,7 +102,7 @@ class CodedValues {
     }
     totals += first_ * width + channel;
     multiply_nibbles<Vectors, Vectors == kProductVectors ? kBlock : 0>(
-        record.value_codes, next_codes, channel, kBlock, bytes_, rows_.count,
+        record.value_codes, channel, kBlock, bytes_, rows_.count, ahead,
         [this, totals, width, &lows, steps = record.value_step + channel](
             int i, const I(&sums)[Vectors]) FOVEAL_LAMBDA {
           float* total = totals + rows_[i] * width;
@@ -126,63 +129,98 @@ class CodedValues {
   float byte_sums_[kCodedRows];
 };
 
-// Adds the coded values of `count` blocks from `start` on, for kCodedRows rows from `first` on.
-// Marks the blocks that are heavy for any of them.
-inline void attend_heavy(const Tile& tile, int first, int64_t start, int count, bool* is_heavy,
-                         float* totals) {
-  const int rows = smaller(tile.positions * tile.group - first, kCodedRows);
-  BlockRows heavy[kBlock];
-  int listed = 0;
-  for (int i = 0; i < count; ++i) {
-    const float* weights = tile.summaries.weight + (start + i) * tile.summaries.stride + first;
+// The blocks of a span that are heavy for some of a batch of rows.
+class HeavyBlocks {
+ public:
+  // Starts to fetch the first of them. With `looks_on`, it will also fetch the next span's.
+  HeavyBlocks(const Tile& tile, int first, Range blocks, bool looks_on)
+      : tile_(tile), first_(first) {
+    int64_t block = blocks.begin;
+    while (block < blocks.end) list(block++);
+    count_ = listed_;
+    const int64_t end = looks_on ? smaller(block + kBlock, tile.first / kBlock) : block;
+    while (block < end && listed_ < count_ + kBlocksAhead) list(block++);
+    for (int i = 0; i < smaller(kBlocksAhead, listed_); ++i) {
+      prefetch(record(i).value_min, value_bytes(tile.index->width));
+    }
+  }
+
+  int count() const { return count_; }
+
+  void add_to(float* totals) const {
+    const int share = tile_.index->width * 3 / 16;  // Lines to fetch for each stage.
+    for (int i = 0; i < count_; ++i) {
+      const Record later = record(smaller(i + kBlocksAhead, listed_ - 1));
+      Prefetcher ahead(later.value_min, value_bytes(tile_.index->width));
+      ahead.fetch(share);
+      CodedValues values(tile_, first_, heavy_[i].rows, heavy_[i].block);
+      ahead.fetch(share);
+      values.round();
+      ahead.fetch(share);
+      values.add_to(totals, ahead);
+      ahead.finish();
+    }
+  }
+
+ private:
+  FOVEAL_INLINE Record record(int i) const {
+    return record_at(*tile_.index, tile_.head, heavy_[i].block);
+  }
+
+  FOVEAL_INLINE void list(int64_t block) {
+    const int rows = smaller(tile_.positions * tile_.group - first_, kCodedRows);
+    const float* weights = tile_.summaries.weight + block * tile_.summaries.stride + first_;
     uint64_t bits = 0;
     for (int row = 0; row < rows; row += kLanes) {
-      bits |= uint64_t(lane_bits(load(weights + row) > load(tile.cutoffs + first + row))) << row;
+      bits |= uint64_t(lane_bits(load(weights + row) > load(tile_.cutoffs + first_ + row))) << row;
     }
-    bits &= (uint64_t(1) << rows) - 1;
-    heavy[listed] = {start + i, bits};
-    listed += bits != 0;
-    is_heavy[i] |= bits != 0;
+    bits &= batch_bits(rows);
+    heavy_[listed_] = {block, bits};
+    listed_ += bits != 0;
   }
-  for (int i = 0; i < listed; ++i) {
-    const auto& later = heavy[smaller(i + 1, listed - 1)];
-    const Record next = record_at(*tile.index, tile.head, later.block);
-    prefetch(next.value_min, 2 * tile.index->width * sizeof(float));
-    prefetch_levels(tile, first, later);
-    CodedValues(tile, first, heavy[i].rows, heavy[i].block).add_to(totals, next.value_codes);
-  }
-}
 
-// Adds the coded keys of `count` blocks from `start` on, at most kBlock of them.
-inline void attend_blocks(const Tile& tile, int64_t start, int count, const Partial& out) {
+  const Tile& tile_;
+  const int first_;
+  struct {
+    int64_t block;
+    uint64_t rows;
+  } heavy_[kSpanBlocks + kBlocksAhead];
+  int count_, listed_ = 0;
+};
+
+// Adds each block's weight to the rows' sums, and its mean to their totals.
+inline void attend_means(const Tile& tile, Range blocks, const Partial& out) {
   const int rows = tile.positions * tile.group, stride = tile.summaries.stride;
-  const float* weights = tile.summaries.weight + start * stride;
+  const int count = int(blocks.end - blocks.begin);
+  const float* weights = tile.summaries.weight + blocks.begin * stride;
   for (int row = 0; row < rows; row += kLanes) {
     F total = {};
     for (int i = 0; i < count; ++i) total += load(weights + i * stride + row);
     for (int i = 0; i < smaller(rows - row, kLanes); ++i) out.sum[row + i] += total[i];
   }
-  const float* means[kBlock];
-  for (int i = 0; i < count; ++i)
-    means[i] = record_at(*tile.index, tile.head, start + i).value_mean;
-  add_weighted(means, count, {weights, 1, stride}, rows, tile.index->width, out.total);
-
-  bool is_heavy[kBlock] = {};
-  for (int first = 0; first < rows; first += kCodedRows) {
-    attend_heavy(tile, first, start, count, is_heavy, out.total);
+  const float* means[kSpanBlocks];
+  for (int i = 0; i < count; ++i) {
+    means[i] = record_at(*tile.index, tile.head, blocks.begin + i).value_mean;
   }
-  for (int i = 0; i < count; ++i) *out.value_blocks += is_heavy[i];
+  add_weighted(means, count, {weights, 1, stride}, rows, tile.index->width, out.total);
 }
 
 inline void attend(const Tile& tile, Range blocks, const Partial& out) {
   const int rows = tile.positions * tile.group;
+  const HeavyBlocks heavy(tile, 0, blocks, out.looks_on);
   clear(out, rows, tile.index->width);
-  *out.value_blocks = 0;
   for (int row = 0; row < rows; ++row) out.max[row] = tile.maxima[row];
   attend_picks(tile, blocks, out);
-  for (int64_t start = blocks.begin; start < blocks.end; start += kBlock) {
-    attend_blocks(tile, start, int(smaller<int64_t>(blocks.end - start, kBlock)), out);
-  }
+  attend_means(tile, blocks, out);
+  *out.value_blocks = heavy.count();
+  with_products(rows, [&] {
+    heavy.add_to(out.total);
+    for (int first = kCodedRows; first < rows; first += kCodedRows) {
+      const HeavyBlocks more(tile, first, blocks, false);
+      more.add_to(out.total);
+      *out.value_blocks = larger<int64_t>(more.count(), *out.value_blocks);
+    }
+  });
 }
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -109,8 +109,7 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
 }
 
 constexpr int kPanelRows = kPanelVectors * kLanes;
-constexpr int kPanelOutputs =
-    kLanes == 4 ? 8 : 4;  // Arm's four multipliers need more sums in flight.
+constexpr int kPanelOutputs = kRegisters / 4;  // Their sums fill most registers.
 
 // The lanes of a panel are query rows, so softmax needs no sum across lanes. Both products take
 // this form: out[i] (+)= the sum over j of matrix[i * across + j * along] * panel[j].

@@ -71,22 +71,31 @@ void encode_keys(const T* rows, int dim, int width, const Record& record) {
   float residuals[kBlock];
   for (int token = 0; token < kBlock; ++token) {
     Eight residual;
-    float spread = 0;
-    for (int c = 0; c < width; c += kLanes) {
-      const F steps =
-          (load(rows + token * width + c) - load(record.key_min + c)) / load(record.key_step + c);
-      const I codes = nearest_code(steps);
-      const F error = steps - to_float(codes);
-      residual += error * error;
-      for (int i = 0; i < kLanes && c + i < dim; ++i) {
-        set_nibble(record.key_codes, width, token, c + i, codes[i]);
-        spread += (codes[i] - kMidCode) * (codes[i] - kMidCode);
+    F spread = {};  // Of quarters, so its sum is exact in any order.
+    for (int start = 0; start < width; start += kWidthUnit) {
+      Run codes;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kRunVectors; ++i) {
+        const int c = start + i * kLanes;
+        const F steps =
+            (load(rows + token * width + c) - load(record.key_min + c)) / load(record.key_step + c);
+        codes[i] = nearest_code(steps);
+        const F error = steps - to_float(codes[i]), centred = to_float(codes[i]) - kMidCode;
+        residual += error * error;
+        spread += centred * centred;
+      }
+      int8_t bytes[kWidthUnit];
+      store_int8(bytes, codes);
+      for (int i = 0; i < kWidthUnit; i += 8) {
+        write(record.key_codes + nibble_byte(width, token, start + i),
+              read<uint32_t>(bytes + i) | read<uint32_t>(bytes + i + 4) << 4);
       }
     }
+    const float padding = (width - dim) * kMidCode * kMidCode;  // Its codes are 0.
     // The addition covers the float error of `steps`: 2^-19 in each of at most 1024 channels.
     residuals[token] = __builtin_sqrtf(sum(residual)) + 0x1p-10f;
     header.residual_max = larger(residuals[token], header.residual_max);
-    header.code_norm = larger(__builtin_sqrtf(spread), header.code_norm);
+    header.code_norm = larger(__builtin_sqrtf(sum(spread) - padding), header.code_norm);
   }
   for (int token = 0; token < kBlock; ++token) {
     const float units = __builtin_ceilf(residuals[token] / header.residual_max * 255.f);
@@ -108,12 +117,15 @@ void encode_values(const T* rows, int width, const Record& record) {
   for (int c = 0; c < width; c += kLanes) {
     const F minimum = load(record.value_min + c), step = load(record.value_step + c);
     F total = {};
-    for (int token = 0; token < kBlock; ++token) {
-      const F x = load(rows + token * width + c);
-      const I codes = nearest_code((x - minimum) / step);
-      for (int i = 0; i < kLanes; ++i)
-        set_nibble(record.value_codes, kBlock, c + i, token, codes[i]);
-      total += x / float(kBlock);
+    for (int token = 0; token < kBlock; token += 8) {
+      U nibbles = {};
+      FOVEAL_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const F x = load(rows + (token + i) * width + c);
+        nibbles |= U(nearest_code((x - minimum) / step)) << (i % 4 * 8 + (i & 4));
+        total += x / float(kBlock);
+      }
+      write(record.value_codes + nibble_byte(kBlock, c, token), nibbles);
     }
     store(record.value_mean + c, finite ? total : F{});
     steps_squared += step * step;

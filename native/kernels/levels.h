@@ -46,9 +46,14 @@ FOVEAL_INLINE auto is_bounded(T radius) {
 constexpr int kTickBits = 11;
 constexpr int kOctave = 1 << kTickBits;
 
-// Integer weights start just under two octaves, and fall by half an octave, in a straight line.
+// The top key weighs 2 * kOctave - 1. Weights halve with each octave, in a straight line within it.
 // Times this, they lie between 0.96 and kRoughExcess times 2^(estimate - top), less any truncation.
 constexpr float kWeightUnit = 0.961f / (2 * kOctave);
+
+// A batch is up to kCodedRows rows of a tile. These are the bits of the first `rows` of one.
+FOVEAL_INLINE uint64_t batch_bits(int rows) {
+  return (uint64_t(1) << smaller(rows, kCodedRows)) - 1;
+}
 
 // The rows of a batch, as they come or as a mask picks them.
 struct AllRows {
@@ -82,7 +87,7 @@ struct SomeRows {
   }
 };
 
-// The integer weights of one block's keys, for a batch: up to kCodedRows rows from `first` on.
+// The integer weights of one block's keys, for the batch from row `first` on.
 class BlockWeights {
  public:
   FOVEAL_INLINE BlockWeights(const Tile& tile, int first, int64_t block)
@@ -228,17 +233,5 @@ class Reach {
   uint32_t *const bars_, *const slopes_;  // Pairs.
   Words residuals_[kBlockVectors];
 };
-
-// A block, and which rows of a batch have work in it.
-struct BlockRows {
-  int64_t block;
-  uint64_t rows;
-};
-
-FOVEAL_INLINE void prefetch_levels(const Tile& tile, int first, BlockRows next) {
-  for (uint64_t bits = next.rows; bits; bits &= bits - 1) {
-    prefetch(levels_at(tile, first + __builtin_ctzll(bits), next.block), kBlock * sizeof(uint16_t));
-  }
-}
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -20,6 +20,8 @@ namespace foveal::FOVEAL_TARGET {
 // rounding too.
 FOVEAL_INLINE float float_error(int width) { return (width / smaller(kLanes, 8) + 32) * 0x1p-22f; }
 
+constexpr int kBlocksAhead = 2;  // How far the prefetches of records run.
+
 // To the nearest whole number, below 2^22. Larger ones stay whole, within a part in 2^22.
 FOVEAL_INLINE F nearest(F x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
@@ -36,12 +38,21 @@ class BlockScan {
         first_(first),
         rows_(smaller(tile.positions * tile.group - first, kCodedRows)) {}
 
-  FOVEAL_INLINE void run(const Record& next) {
+  // Meanwhile it fetches what a scan reads of a later record.
+  FOVEAL_INLINE void run(const Record& later) {
+    Prefetcher ahead(later.header, record_bytes(width()) - value_bytes(width()));
+    const int share = width() / 8;  // Lines for each stage. The product fetches most of the rest.
+    ahead.fetch(share);
     in_fours(rows_, [&](auto n, int row) FOVEAL_LAMBDA { measure<n.value>(row); });
+    ahead.fetch(share);
     for (int row = 0; row < rows_; row += kLanes) choose_units(row);
+    ahead.fetch(share);
     in_fours(rows_, [&](auto n, int row) FOVEAL_LAMBDA { round<n.value>(row); });
+    ahead.fetch(share);
     for (int row = 0; row < rows_; row += kLanes) bound(row);
-    multiply(next);
+    ahead.fetch(share);
+    multiply(ahead);
+    ahead.finish();
     if (tile_.rules.softcap) {
       for (int row = 0; row < rows_; ++row) cap(row);
     }
@@ -126,15 +137,12 @@ class BlockScan {
     write(shifts_ + row, to_pairs(float(kMidLevel) - whole));
   }
 
-  FOVEAL_INLINE void multiply(const Record& next) {
+  FOVEAL_INLINE void multiply(Prefetcher& ahead) {
     constexpr int kKeys = kProductVectors * kLanes;
     uint16_t* levels = levels_at(tile_, first_, block_);
     for (int key = 0; key < kBlock; key += kKeys) {
-      // Fetches what lies before the next codes a little at a time: a burst would stall.
-      prefetch(reinterpret_cast<const uint8_t*>(next.header) + key / 8 * width(),
-               kKeys / 8 * width());
       multiply_nibbles<kProductVectors, Width>(
-          record_.key_codes, next.key_codes, key, width(), q8_, rows_,
+          record_.key_codes, key, width(), q8_, rows_, ahead,
           [levels = levels + key, shifts = shifts_](int64_t row, const I(&sums)[kProductVectors])
               FOVEAL_LAMBDA {
                 FOVEAL_UNROLL
@@ -181,15 +189,18 @@ template <int Width>
 void scan_blocks(const Tile& tile, Range blocks) {
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     if (!is_full(tile.visible[block])) continue;
-    const Record next = record_at(*tile.index, tile.head, smaller(block + 1, blocks.end - 1));
+    const Record later =
+        record_at(*tile.index, tile.head, smaller(block + kBlocksAhead, blocks.end - 1));
     for (int first = 0; first < tile.positions * tile.group; first += kCodedRows) {
-      BlockScan<Width>(tile, first, block).run(next);
+      BlockScan<Width>(tile, first, block).run(later);
     }
   }
 }
 
 inline void scan(const Tile& tile, Range blocks) {
-  with_width(tile.index->width, [&](auto width) { scan_blocks<width.value>(tile, blocks); });
+  with_products(tile.positions * tile.group, [&] {
+    with_width(tile.index->width, [&](auto width) { scan_blocks<width.value>(tile, blocks); });
+  });
 }
 
 }  // namespace foveal::FOVEAL_TARGET

@@ -76,8 +76,6 @@ class Selection {
   }
 
  private:
-  static constexpr int kListed = 64;  // Blocks that are listed before their picks are found.
-
   int64_t at(int64_t block, int row) const { return block * summaries_.stride + row; }
 
   // Which lanes of the vector at `row` are rows.
@@ -227,43 +225,23 @@ class Selection {
     for (int row = 0; row < rows_; row += kLanes) {
       store(cuts + row, max(log_normalisers(row, certain) + log_threshold, splat(kLowest)));
     }
-    BlockRows near[kListed];
-    for (int64_t start = 0; start < blocks_; start += kListed) {
-      int count = 0;
-      for (int64_t block = start; block < smaller(start + kListed, blocks_); ++block) {
-        uint64_t bits = 0;
-        for (int row = 0; row < rows_; row += kLanes) {
-          const F upper = load(summaries_.top + at(block, row)) + radii(at(block, row));
-          // Rows past a batch are those of a single position, so any bit will do for them.
-          bits |= uint64_t(lane_bits(upper >= load(cuts + row)) & lanes_from(row))
-                  << row % kCodedRows;
-        }
-        near[count] = {block, bits};
-        count += bits != 0;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      uint64_t near = 0;
+      for (int row = 0; row < rows_; row += kLanes) {
+        const F upper = load(summaries_.top + at(block, row)) + radii(at(block, row));
+        // Rows past a batch are those of a single position, so any bit will do for them.
+        near |= uint64_t(lane_bits(upper >= load(cuts + row)) & lanes_from(row))
+                << row % kCodedRows;
       }
-      for (int i = 0; i < count; ++i) pick_from(near[i], near[smaller(i + 1, count - 1)]);
+      if (near) pick_from(block, near);
     }
     score_new_picks();
   }
 
-  // Calls body(position, the bits of its rows) for each position that has one of these rows.
-  template <class Body>
-  FOVEAL_INLINE void for_positions(uint64_t rows, Body body) const {
-    const uint64_t group = (uint64_t(1) << smaller(tile_.group, kCodedRows)) - 1;
-    while (rows) {
-      const int position = __builtin_ctzll(rows) * group_inverse_ >> 16;
-      const uint64_t own = group << position * tile_.group;
-      body(position, own);
-      rows &= ~own;
-    }
-  }
-
-  void pick_from(BlockRows near, BlockRows next) {
+  // For each position that has a row among the bits of `near`.
+  void pick_from(int64_t block, uint64_t near) {
     const int group = tile_.group;
-    for_positions(next.rows, [&](int position, uint64_t) FOVEAL_LAMBDA {
-      prefetch(levels_at(tile_, position * group, next.block), group * kBlock * sizeof(uint16_t));
-    });
-    const Reach reach(tile_, near.block, tile_.cutoffs);
+    const Reach reach(tile_, block, tile_.cutoffs);
     // Listed later, since a loop over bits that are not yet known would stall.
     struct {
       KeySet keys;
@@ -271,21 +249,22 @@ class Selection {
     } found[kCodedRows];
     int count = 0;
     uint64_t changed = 0;
-    for_positions(near.rows, [&](int position, uint64_t rows) FOVEAL_LAMBDA {
+    while (near) {
+      const int position = __builtin_ctzll(near) * group_inverse_ >> 16;
+      const uint64_t rows = batch_bits(group) << position * group;
+      near &= ~rows;
       const KeySet keys = reach.take(position * group, group);
       const bool any = keys.words[0] | keys.words[1];
       found[count] = {keys, position};
       count += any;
       changed |= rows & -uint64_t(any);
-    });
+    }
     if (count == 0) return;
     // Summed afresh: subtracting the picks' mass could cancel to nothing or less.
     for (int first = 0; first < rows_; first += kCodedRows) {
-      const uint64_t batch = (uint64_t(1) << smaller(rows_ - first, kCodedRows)) - 1;
-      BlockWeights(tile_, first, near.block).summarise(SomeRows(changed & batch));
+      BlockWeights(tile_, first, block).summarise(SomeRows(changed & batch_bits(rows_ - first)));
     }
-    for (int i = 0; i < count; ++i)
-      add_picks(tile_.picks[found[i].position], found[i].keys, near.block);
+    for (int i = 0; i < count; ++i) add_picks(tile_.picks[found[i].position], found[i].keys, block);
   }
 
   // Fixes the rows' softmax maxima, and which blocks are light enough to be seen as their mean.

@@ -45,6 +45,7 @@
 
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 #define FOVEAL_LAMBDA __attribute__((always_inline))
+#define FOVEAL_ROLLED _Pragma("GCC unroll 1")
 #ifdef __SANITIZE_ADDRESS__
 #define FOVEAL_UNROLL  // The same accesses, and minutes less to compile.
 #else
