@@ -6,6 +6,8 @@
 
 namespace foveal::FOVEAL_TARGET {
 
+static_assert(kPickedLevel == 0);
+
 constexpr int kWordLanes = 2 * kLanes;
 constexpr int kBlockVectors = kBlock / kWordLanes;
 
@@ -111,10 +113,10 @@ class BlockWeights {
     const Words depth = splat_pair(depths_[row]);
     const auto weights = [&](int key) FOVEAL_LAMBDA {
       const Words levels = load(levels_ + row * kBlock + key), below = top - levels;
-      const Words fall = (below < depth ? below : depth) * ticks;
+      const Words fall = min(below, depth) * ticks;
       const Words line = (~fall & uint16_t{kOctave - 1}) | kOctave;
       const Words result = shift_down(line, fall >> kTickBits);
-      return MayHavePicks ? (levels != kPickedLevel ? result : Words{}) : result;
+      return MayHavePicks ? keep<false>(result, levels) : result;
     };
     FOVEAL_UNROLL
     for (int key = 0; key < kBlock; key += 2 * kWordLanes) {
@@ -134,7 +136,7 @@ class BlockWeights {
         tops[i] = load(levels);
         FOVEAL_UNROLL
         for (int key = kWordLanes; key < kBlock; key += kWordLanes) {
-          tops[i] = kLarger(load(levels + key), tops[i]);
+          tops[i] = max(load(levels + key), tops[i]);
         }
       }
       top_levels.put(first, tops);
@@ -213,7 +215,7 @@ class Reach {
     for (int row = first; row < first + rows; ++row) {
       FOVEAL_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
-        store(at(row, v), over[v] == 0 ? load(at(row, v)) : Words{} + kPickedLevel);
+        store(at(row, v), keep<true>(load(at(row, v)), over[v]));
       }
     }
     KeySet keys = {};

@@ -24,7 +24,7 @@ struct Largest {
 
 // Of the two halves of each lane, apart.
 struct LargestWords {
-  FOVEAL_INLINE F operator()(F a, F b) const { return F(kLarger(Words(a), Words(b))); }
+  FOVEAL_INLINE F operator()(F a, F b) const { return F(max(Words(a), Words(b))); }
 };
 
 // The order in which a vector's lanes are joined does not depend on its number.

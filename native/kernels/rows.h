@@ -31,9 +31,11 @@ FOVEAL_INLINE int list_tokens(KeySet keys, int64_t block, int64_t limit, uint32_
 
 // Calls body(Count<width>) for the common widths, and body(Count<0>) for the others.
 template <class Body>
-FOVEAL_INLINE void with_width(int width, Body body) {
+FOVEAL_INLINE void with_width([[maybe_unused]] int width, Body body) {
+#ifndef FOVEAL_SIMD_PORTABLE  // Which is slow to compile, and seldom run.
   if (width == 64) return body(Count<64>{});
   if (width == 128) return body(Count<128>{});
+#endif
   body(Count<0>{});
 }
 

@@ -146,8 +146,8 @@ FOVEAL_INLINE Words rounded_product(Words a, Words b) {
 }
 
 FOVEAL_INLINE Words excess(Words a, Words b) {
-  for (int i = 0; i < 2 * kLanes; ++i) a[i] = a[i] > b[i] ? a[i] - b[i] : 0;
-  return a;
+  const Words difference = a - b, borrow = ((~a & b) | (~(a ^ b) & difference)) >> 15;
+  return difference & (borrow - 1);
 }
 
 FOVEAL_INLINE Words shift_down(Words a, Words counts) {

@@ -185,6 +185,33 @@ FOVEAL_INLINE U round_run(const F* x, F inverse, int8_t* levels) {
 constexpr auto kAdd = [](auto a, auto b) FOVEAL_LAMBDA { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) FOVEAL_LAMBDA { return a > b ? a : b; };
 
+// An operation that compares Words. In a vector wider than the CPU's, GCC would take them singly.
+template <class Op>
+FOVEAL_INLINE Words compare_words(Words a, Words b, Op op) {
+#ifdef FOVEAL_SIMD_PORTABLE
+  Halves x[2], y[2];
+  write(x, a), write(y, b);
+  const Halves results[] = {op(x[0], y[0]), op(x[1], y[1])};
+  return read<Words>(results);
+#else
+  return op(a, b);
+#endif
+}
+
+FOVEAL_INLINE Words max(Words a, Words b) { return compare_words(a, b, kLarger); }
+
+FOVEAL_INLINE Words min(Words a, Words b) {
+  return compare_words(a, b, [](auto x, auto y) FOVEAL_LAMBDA { return x < y ? x : y; });
+}
+
+// `a` where `test` is zero, or with IfZero false where it is not, and zero elsewhere.
+template <bool IfZero>
+FOVEAL_INLINE Words keep(Words a, Words test) {
+  return compare_words(a, test, [](auto x, auto t) FOVEAL_LAMBDA {
+    return (IfZero ? t == 0 : t != 0) ? x : decltype(x){};
+  });
+}
+
 // Lane i of the result reduces vector i, for up to four.
 template <int N, class Join>
 FOVEAL_INLINE F4 reduce_each(const F (&v)[N], Join join) {
