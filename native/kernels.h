@@ -41,7 +41,7 @@ struct Summaries {
 struct Picks {
   uint32_t* tokens;
   uint32_t* places;  // Their rows in the index's pages: `tokens` itself, unless it has a pager.
-  float* scores;     // [group][stride]
+  float* scores;     // [group][stride], followed by the next position's.
   int64_t count, scored, stride;
 };
 

@@ -122,38 +122,44 @@ void TiledCall::attend(const Job& job, int span, float* scratch, bool takes_next
 
 void TiledCall::finish(const Job& job) {
   if (keys_.index.pager && keys_.index.pager->overflowed(job.tile.head)) return;
-  for (int row = 0; row < job.rows(); ++row) {
-    write_output(job, row);
-    if (call_.exact) mark_exact(job, row);
+  const Tile& tile = job.tile;
+  const int64_t batch = tile.head / keys_.index.kv_heads, head = query_head(tile, query_, 0);
+  for (int position = 0, row = 0; position < tile.positions; ++position) {
+    for (int g = 0; g < tile.group; ++g, ++row) {
+      write_output(job, row, call_.out.row(batch, head + g, tile.first - start_ + position));
+      if (call_.exact) mark_exact(job, row);
+    }
   }
   count(job);
 }
 
 // Merges the spans' softmaxes. A query that sees no key gives zeros.
-void TiledCall::write_output(const Job& job, int row) const {
+void TiledCall::write_output(const Job& job, int row, float* out) const {
   const Index& index = keys_.index;
   const Tile& tile = job.tile;
-  float* out = call_.out.row(tile.head / index.kv_heads, query_head(tile, query_, row),
-                             tile.first - start_ + row / tile.group);
   const float sink = tile.rules.sinks ? tile.rules.sinks[row % tile.group] * kLog2E : -INFINITY;
   float top = std::max(std::numeric_limits<float>::lowest(), sink);
   for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
   float sum = tile.rules.sinks ? std::exp2(sink - top) : 0;
-  // Summed where they lie, so that no load waits for the output's memory.
-  float* merged = job.partials[0].total + row * index.width;
   for (int i = 0; i < job.spans; ++i) {
-    const Partial& partial = job.partials[i];
-    const float weight = partial.max[row] == top ? 1 : std::exp2(partial.max[row] - top);
-    const float* total = partial.total + row * index.width;
-    sum += weight * partial.sum[row];
-    if (i > 0) {
-      for (int c = 0; c < index.dim; ++c) merged[c] += weight * total[c];
-    } else if (weight != 1) {
-      for (int c = 0; c < index.dim; ++c) merged[c] *= weight;
-    }
+    float& weight = job.partials[i].max[row];  // Replaces the span's maximum.
+    weight = weight == top ? 1 : std::exp2(weight - top);
+    sum += weight * job.partials[i].sum[row];
   }
   const float inverse = sum == 0 ? 1 : 1 / sum;
-  for (int c = 0; c < index.dim; ++c) out[c] = merged[c] * inverse;
+  for (int start = 0; start < index.dim; start += kWidthUnit) {
+    float merged[kWidthUnit] = {};  // Few enough for registers.
+    for (int i = 0; i < job.spans; ++i) {
+      const float weight = job.partials[i].max[row] * inverse;
+      const float* total = job.partials[i].total + row * index.width + start;
+      for (int c = 0; c < kWidthUnit; ++c) merged[c] += weight * total[c];
+    }
+    if (start + kWidthUnit <= index.dim) {
+      std::copy_n(merged, kWidthUnit, out + start);
+    } else {
+      std::copy_n(merged, index.dim - start, out + start);
+    }
+  }
 }
 
 void TiledCall::mark_exact(const Job& job, int row) const {

@@ -55,7 +55,7 @@ class TiledCall {
  private:
   Job make_job(int64_t number, Carver& carver) const;
   float max_value_step(const Job& job) const;
-  void write_output(const Job& job, int row) const;
+  void write_output(const Job& job, int row, float* out) const;
   void mark_exact(const Job& job, int row) const;
   void count(const Job& job);
 

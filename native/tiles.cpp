@@ -43,15 +43,12 @@ void allocate(Tile& tile, int64_t blocks, Carver& carver) {
   // Room for every key, though only the pages that picks reach are ever touched.
   const int64_t stride = (blocks + 1) * kBlock + kMaxLanes;
   tile.picks = carver.take<Picks>(tile.positions);
+  float* scores = carver.take<float>(rows * stride);
   for (int position = 0; position < tile.positions; ++position) {
     uint32_t* tokens = carver.take<uint32_t>(stride);
-    const Picks picks{tokens,
-                      tile.index->pager ? carver.take<uint32_t>(stride) : tokens,
-                      carver.take<float>(tile.group * stride),
-                      0,
-                      0,
-                      stride};
-    if (tile.picks) tile.picks[position] = picks;
+    uint32_t* places = tile.index->pager ? carver.take<uint32_t>(stride) : tokens;
+    if (!tile.picks) continue;
+    tile.picks[position] = {tokens, places, scores + position * tile.group * stride, 0, 0, stride};
   }
 }
 
@@ -70,7 +67,7 @@ void load_queries(const Tile& tile, const Tensor& query, int64_t first, float sc
     const float* source = source_of(row);
     float* target = tile.queries + row * index.width;
     for (int c = 0; c < index.dim; ++c) target[c] = source[c] * scale;
-    std::fill(target + index.dim, target + index.width, 0.f);
+    if (index.dim < index.width) std::fill(target + index.dim, target + index.width, 0.f);
     double squares[kWidthUnit] = {};  // Separate sums, which do not wait for each other.
     for (int c = 0; c < index.width; c += kWidthUnit) {
       for (int i = 0; i < kWidthUnit; ++i) squares[i] += double(target[c + i]) * target[c + i];

@@ -41,20 +41,13 @@ FOVEAL_INLINE void with_width([[maybe_unused]] int width, Body body) {
 
 constexpr int kExactRows = kRegisters == 32 ? 4 : 3;  // That share each load of a stored row.
 
-template <class T, int Width, int Rows>
-void score_group(const Index& index, int64_t head, const uint32_t* tokens, int count,
-                 const float* queries, float* scores, int64_t stride) {
-  const int width = Width ? Width : index.width;
-  const T* keys[kBlock + 3];
-  for (int i = 0; i < count; ++i) {
-    keys[i] = key_row<T>(index, head, tokens[i]);
-    prefetch(keys[i], width * sizeof(T));
-  }
-  for (int i = 0; i < 3; ++i) keys[count + i] = keys[count - 1];
+// Scores at most kBlock keys, whose list is padded to whole fours.
+template <int Width, int Rows, class T>
+void score_group(const T* const* keys, int count, const float* queries, int width, float* scores,
+                 int64_t stride) {
+  if (Width) width = Width;
   Reductions<Sum, kBlock> totals[Rows];
   for (int i = 0; i < count; i += 4) {
-    FOVEAL_UNROLL  // The values will be wanted next.
-        for (int k = 0; k < 4; ++k) prefetch(keys[i + k] + kBlock * width, width * sizeof(T));
     F sums[Rows][4] = {};
     for (int c = 0; c < width; c += kLanes) {
       FOVEAL_UNROLL
@@ -74,26 +67,35 @@ void score_group(const Index& index, int64_t head, const uint32_t* tokens, int c
   }
 }
 
-// Scores the listed keys for one position's group of heads, into scores[group][stride]. Each row
-// is followed by -inf up to a whole vector, so it needs kLanes spare floats.
-inline void score_exactly(const Tile& tile, int position, const uint32_t* tokens, int64_t count,
-                          float* scores, int64_t stride) {
+// Scores the listed keys for some of a tile's rows, into scores[rows][stride]. It writes whole
+// vectors.
+inline void score_exactly(const Tile& tile, int first_row, int rows, const uint32_t* tokens,
+                          int64_t count, float* scores, int64_t stride) {
   const Index& index = *tile.index;
-  const float* queries = tile.queries + position * tile.group * index.width;
+  const int width = index.width;
   with_storage(index.storage, [&](auto type) {
-    with_width(index.width, [&](auto width) {
-      for (int64_t i = 0; i < count; i += kBlock) {
-        in_groups<kExactRows>(tile.group, [&](auto rows, int first) {
-          score_group<decltype(type), decltype(width)::value, rows.value>(
-              index, tile.head, tokens + i, int(smaller<int64_t>(count - i, kBlock)),
-              queries + first * index.width, scores + first * stride + i, stride);
+    with_width(width, [&](auto known) {
+      constexpr int kWidth = known.value;
+      const int64_t bytes = (kWidth ? kWidth : width) * sizeof type;
+      for (int64_t start = 0; start < count; start += kBlock) {
+        const int size = int(smaller<int64_t>(count - start, kBlock));
+        const decltype(type)* keys[kBlock + 3];
+        for (int i = 0; i < size; ++i) {
+          keys[i] = key_row<decltype(type)>(index, tile.head, tokens[start + i]);
+          prefetch(keys[i], bytes);
+        }
+        for (int i = size; i < size + 3; ++i) keys[i] = keys[size - 1];
+        // The values will be wanted next.
+        for (int i = 0; i < size; ++i) prefetch(keys[i] + kBlock * width, bytes);
+        in_groups<kExactRows>(rows, [&](auto n, int row) {
+          score_group<kWidth, n.value>(keys, size, tile.queries + (first_row + row) * width, width,
+                                       scores + row * stride + start, stride);
         });
       }
     });
   });
-  for (int g = 0; g < tile.group; ++g) {
-    if (tile.rules.softcap) apply_cap(tile.rules.softcap, scores + g * stride, int(count));
-    store(scores + g * stride + count, splat(-kInfinity));
+  for (int row = 0; tile.rules.softcap && row < rows; ++row) {
+    apply_cap(tile.rules.softcap, scores + row * stride, int(count));
   }
 }
 

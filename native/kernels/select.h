@@ -66,7 +66,7 @@ class Selection {
       tile_.pick_masses[row] = tile_.score_errors[row] = 0;
     }
     const float coded_norm = pick_uncoded(max_value_step);
-    score_new_picks();
+    score_first_picks();
     bound_score_errors(coded_norm);
     pick_unbounded();
     // The estimated normaliser finds nearly all picks, whose exact mass then makes Z- tight.
@@ -151,22 +151,43 @@ class Selection {
     score_new_picks();
   }
 
+  void fetch_new_picks(const Picks& picks) const {
+    if (!tile_.index->pager || picks.count == picks.scored) return;
+    fetch_rows(*tile_.index, tile_.head, picks.tokens + picks.scored, picks.count - picks.scored,
+               picks.places + picks.scored);
+  }
+
+  // All rows score the last position's picks together, and each keeps the scores of its own.
+  void score_first_picks() {
+    for (int position = 0; position < tile_.positions; ++position)
+      fetch_new_picks(tile_.picks[position]);
+    const Picks& last = tile_.picks[tile_.positions - 1];
+    score_exactly(tile_, 0, rows_, last.places, last.count, tile_.picks->scores, last.stride);
+    for (int position = 0; position < tile_.positions; ++position) keep_scores(position);
+  }
+
   void score_new_picks() {
     for (int position = 0; position < tile_.positions; ++position) {
-      Picks& picks = tile_.picks[position];
-      const int64_t start = picks.scored, count = picks.count - start;
-      if (count == 0) continue;
-      picks.scored = picks.count;
-      uint32_t* places = picks.places + start;
-      if (tile_.index->pager) {
-        fetch_rows(*tile_.index, tile_.head, picks.tokens + start, count, places);
-      }
-      score_exactly(tile_, position, places, count, picks.scores + start, picks.stride);
-      in_fours(tile_.group, [&](auto n, int g) FOVEAL_LAMBDA {
-        add_mass<n.value>(position * tile_.group + g, picks.scores + g * picks.stride + start,
-                          count, picks.stride);
-      });
+      const Picks& picks = tile_.picks[position];
+      if (picks.count == picks.scored) continue;
+      fetch_new_picks(picks);
+      score_exactly(tile_, position * tile_.group, tile_.group, picks.places + picks.scored,
+                    picks.count - picks.scored, picks.scores + picks.scored, picks.stride);
+      keep_scores(position);
     }
+  }
+
+  // Pads the position's new scores with -inf, and counts their mass.
+  void keep_scores(int position) {
+    Picks& picks = tile_.picks[position];
+    for (int g = 0; g < tile_.group; ++g) {
+      store(picks.scores + g * picks.stride + picks.count, splat(-kInfinity));
+    }
+    in_fours(tile_.group, [&](auto n, int g) FOVEAL_LAMBDA {
+      add_mass<n.value>(position * tile_.group + g, picks.scores + g * picks.stride + picks.scored,
+                        picks.count - picks.scored, picks.stride);
+    });
+    picks.scored = picks.count;
   }
 
   // Adds scores[Rows][stride] to the tops and masses of the rows' picks.

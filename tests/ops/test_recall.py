@@ -35,6 +35,16 @@ def test_gaussian_inputs_of_any_shape(seed):
     assert out.isfinite().all()
 
 
+@pytest.mark.parametrize("head", [0, 47, 48, 99])
+def test_one_sharp_head_in_a_group_of_several_batches(head):
+    """The kernels take 48 rows at a time."""
+    query, keys, values = gaussian(heads=100, kv_heads=1, queries=2, length=1100, sharpness=0.3)
+    query[:, head] *= 12
+    _, error, exact = check_promise(query, foveal.KVIndex(keys, values + 1))
+    assert error.max() < 0.02
+    assert 0 < exact[..., :1024].float().mean() < 0.2
+
+
 def test_most_keys_stay_coded():
     query, keys, values = gaussian(heads=2, length=8192, sharpness=2)
     _, _, exact = check_promise(query, foveal.KVIndex(keys, values))

@@ -8,7 +8,7 @@ from foveal.ops.attend import attend
 
 
 @pytest.mark.parametrize("threshold", [0, 0.01])
-@pytest.mark.parametrize(("group", "head_dim"), [(1, 64), (3, 64), (7, 24), (4, 16)])
+@pytest.mark.parametrize(("group", "head_dim"), [(1, 64), (3, 64), (7, 24), (4, 16), (2, 128)])
 def test_no_bit_depends_on_chunks_or_threads(kernel, set_threads, threshold, group, head_dim):
     rng = random.Random(group)
     keys, values = torch.randn(2, 1, 1, 4300, head_dim)
