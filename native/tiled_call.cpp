@@ -8,8 +8,7 @@
 namespace foveal {
 namespace {
 
-constexpr int kSpanBlocks = 16;
-constexpr int kCodedRows = 12;  // More would push a tile's estimates out of the cache.
+constexpr int kPagedRows = 12;  // More would pick more rows than a pager may have room for.
 constexpr int kDenseRows = 2 * kMaxPanelRows;
 constexpr int kMinPanelRows = 12;   // Fewer would leave most of a panel empty.
 constexpr float kCoarseValues = 4;  // Times the median value step.
@@ -30,7 +29,8 @@ int coded_span_blocks(const Index& index, int64_t blocks) {
 int64_t tile_end(const Call& call, int64_t first) {
   const int group = int(call.query.heads / call.keys.index.kv_heads);
   const bool coded = is_coded(call, first);
-  const int64_t end = first + std::max((coded ? kCodedRows : kDenseRows) / group, 1);
+  const int rows = !coded ? kDenseRows : call.keys.index.pager ? kPagedRows : kCodedRows;
+  const int64_t end = first + std::max(rows / group, 1);
   if (coded) return std::min({end, call.keys.length, (first / kBlock + 1) * kBlock});
   return std::min({end, call.keys.length, uses_codes(call) ? kDenseBefore : end});
 }
@@ -113,12 +113,8 @@ float TiledCall::max_value_step(const Job& job) const {
   return kCoarseValues * *median;
 }
 
-void TiledCall::select(const Job& job) const {
-  const float limit = max_value_step(job);
-  for (int i = 0; i < job.tile.positions; ++i) kernel_.select(job.tile, i, limit);
-}
-
-void TiledCall::attend(const Job& job, int span, float* scratch) const {
+void TiledCall::attend(const Job& job, int span, float* scratch, bool takes_next) const {
+  job.partials[span].looks_on = takes_next;
   job.partials[span].scratch = scratch;
   const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
   (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);
@@ -126,33 +122,44 @@ void TiledCall::attend(const Job& job, int span, float* scratch) const {
 
 void TiledCall::finish(const Job& job) {
   if (keys_.index.pager && keys_.index.pager->overflowed(job.tile.head)) return;
-  for (int row = 0; row < job.rows(); ++row) {
-    write_output(job, row);
-    if (call_.exact) mark_exact(job, row);
+  const Tile& tile = job.tile;
+  const int64_t batch = tile.head / keys_.index.kv_heads, head = query_head(tile, query_, 0);
+  for (int position = 0, row = 0; position < tile.positions; ++position) {
+    for (int g = 0; g < tile.group; ++g, ++row) {
+      write_output(job, row, call_.out.row(batch, head + g, tile.first - start_ + position));
+      if (call_.exact) mark_exact(job, row);
+    }
   }
   count(job);
 }
 
 // Merges the spans' softmaxes. A query that sees no key gives zeros.
-void TiledCall::write_output(const Job& job, int row) const {
+void TiledCall::write_output(const Job& job, int row, float* out) const {
   const Index& index = keys_.index;
   const Tile& tile = job.tile;
-  float* out = call_.out.row(tile.head / index.kv_heads, query_head(tile, query_, row),
-                             tile.first - start_ + row / tile.group);
   const float sink = tile.rules.sinks ? tile.rules.sinks[row % tile.group] * kLog2E : -INFINITY;
   float top = std::max(std::numeric_limits<float>::lowest(), sink);
   for (int i = 0; i < job.spans; ++i) top = std::max(top, job.partials[i].max[row]);
   float sum = tile.rules.sinks ? std::exp2(sink - top) : 0;
-  std::fill_n(out, index.dim, 0.f);
   for (int i = 0; i < job.spans; ++i) {
-    const Partial& partial = job.partials[i];
-    const float weight = std::exp2(partial.max[row] - top);
-    const float* total = partial.total + row * index.width;
-    sum += weight * partial.sum[row];
-    for (int c = 0; c < index.dim; ++c) out[c] += weight * total[c];
+    float& weight = job.partials[i].max[row];  // Replaces the span's maximum.
+    weight = weight == top ? 1 : std::exp2(weight - top);
+    sum += weight * job.partials[i].sum[row];
   }
-  if (sum == 0) return;
-  for (int c = 0; c < index.dim; ++c) out[c] /= sum;
+  const float inverse = sum == 0 ? 1 : 1 / sum;
+  for (int start = 0; start < index.dim; start += kWidthUnit) {
+    float merged[kWidthUnit] = {};  // Few enough for registers.
+    for (int i = 0; i < job.spans; ++i) {
+      const float weight = job.partials[i].max[row] * inverse;
+      const float* total = job.partials[i].total + row * index.width + start;
+      for (int c = 0; c < kWidthUnit; ++c) merged[c] += weight * total[c];
+    }
+    if (start + kWidthUnit <= index.dim) {
+      std::copy_n(merged, kWidthUnit, out + start);
+    } else {
+      std::copy_n(merged, index.dim - start, out + start);
+    }
+  }
 }
 
 void TiledCall::mark_exact(const Job& job, int row) const {

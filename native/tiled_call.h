@@ -44,8 +44,8 @@ class TiledCall {
   // of its scan, and its spans.
   Job start(int64_t number, std::byte* memory) const;
   void scan(const Job& job, Range blocks) const { kernel_.scan(job.tile, blocks); }
-  void select(const Job& job) const;
-  void attend(const Job& job, int span, float* scratch) const;
+  void select(const Job& job) const { kernel_.select(job.tile, max_value_step(job)); }
+  void attend(const Job& job, int span, float* scratch, bool takes_next) const;
   void finish(const Job& job);
 
   Counts counts() const {
@@ -55,7 +55,7 @@ class TiledCall {
  private:
   Job make_job(int64_t number, Carver& carver) const;
   float max_value_step(const Job& job) const;
-  void write_output(const Job& job, int row) const;
+  void write_output(const Job& job, int row, float* out) const;
   void mark_exact(const Job& job, int row) const;
   void count(const Job& job);
 

@@ -10,10 +10,19 @@
 //   load, store        of the narrow types
 //   store_int8         a Run of lanes that fit in int8
 //   reduce4, largest   reductions across lanes: of four vectors at once, and of one
+//   reduce_in_fours    reduce4 within every four lanes
+//   join_fours         four i of the result joins the fours of vector i
 //   transpose          of kLanes vectors
-//   sqrt               of four lanes
+//   sqrt               of four lanes, and of a whole vector
 //   load_bytes         bytes, one in each lane
 //   load_byte_pairs    bytes, as two 16-bit numbers in each lane
+//   narrow             two vectors' lanes at half the size: the low 16 bits of each, or Words
+//                      below 128 as bytes
+//   high_product       of Words: a * b / 2^16, rounded down
+//   rounded_product    of Words below 2^15: a * b / 2^15, to nearest
+//   excess             of Words: a - b, or 0 if that is negative
+//   shift_down         Words below 2^15, each by its own count below 32
+//   nonzero_bits       one bit for each of the Words
 //   look_up            replaces each byte, which is below 16, by its entry in a table
 //
 // and what pair_sums.h or dot_sums.h asks for. Either makes these, with the same integer results:
@@ -36,6 +45,7 @@
 
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 #define FOVEAL_LAMBDA __attribute__((always_inline))
+#define FOVEAL_ROLLED _Pragma("GCC unroll 1")
 #ifdef __SANITIZE_ADDRESS__
 #define FOVEAL_UNROLL  // The same accesses, and minutes less to compile.
 #else
@@ -174,6 +184,33 @@ FOVEAL_INLINE U round_run(const F* x, F inverse, int8_t* levels) {
 // For vectors of any width. kLarger gives its second argument if either is NaN.
 constexpr auto kAdd = [](auto a, auto b) FOVEAL_LAMBDA { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) FOVEAL_LAMBDA { return a > b ? a : b; };
+
+// An operation that compares Words. In a vector wider than the CPU's, GCC would take them singly.
+template <class Op>
+FOVEAL_INLINE Words compare_words(Words a, Words b, Op op) {
+#ifdef FOVEAL_SIMD_PORTABLE
+  Halves x[2], y[2];
+  write(x, a), write(y, b);
+  const Halves results[] = {op(x[0], y[0]), op(x[1], y[1])};
+  return read<Words>(results);
+#else
+  return op(a, b);
+#endif
+}
+
+FOVEAL_INLINE Words max(Words a, Words b) { return compare_words(a, b, kLarger); }
+
+FOVEAL_INLINE Words min(Words a, Words b) {
+  return compare_words(a, b, [](auto x, auto y) FOVEAL_LAMBDA { return x < y ? x : y; });
+}
+
+// `a` where `test` is zero, or with IfZero false where it is not, and zero elsewhere.
+template <bool IfZero>
+FOVEAL_INLINE Words keep(Words a, Words test) {
+  return compare_words(a, test, [](auto x, auto t) FOVEAL_LAMBDA {
+    return (IfZero ? t == 0 : t != 0) ? x : decltype(x){};
+  });
+}
 
 // Lane i of the result reduces vector i, for up to four.
 template <int N, class Join>
