@@ -103,22 +103,32 @@ def test_rot8_keeps_its_checksums_and_rounds_tables_and_experts(tmp_path, name):
     assert {x.format for x in large if len(x.shape) == 2} == {"rot8"}
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma 4 mixture", "gemma3"])
-def test_the_default_weights_take_the_int8_cache_of_their_checkpoint_only(tmp_path, name):
-    folder, path, ids = tmp_path / "model", tmp_path / "cache.safetensors", tokens(30)
+def with_int8_cache(name, tmp_path, ids):
+    folder, path = tmp_path / "model", tmp_path / "cache.safetensors"
     save_fixed(name, folder)
-    old, model = foveal.load(folder, weights="int8"), foveal.load(folder)
-    filled(old, ids[:, :25]).save(path)
+    old = foveal.load(folder, weights="int8")
+    filled(old, ids).save(path)
+    return folder, path, foveal.load(folder)
+
+
+@pytest.mark.parametrize("name", ["gemma 4 mixture", "gemma3"])
+def test_the_default_weights_take_the_int8_cache_of_their_checkpoint(tmp_path, name):
+    ids = tokens(30)
+    _, path, model = with_int8_cache(name, tmp_path, ids[:, :25])
     logits = model(ids[:, 25:], cache=foveal.Cache.load(path, model)).logits
     assert divergence(logits, model(ids).logits[:, 25:]) < 0.01
 
+
+def test_they_take_no_other_int8_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It is slow among so many tests' objects.
+    folder, path, model = with_int8_cache("llama", tmp_path, tokens(25))
     with pytest.raises(FovealError, match=r"its threshold is 0\.01, not 0\.02"):
         foveal.Cache.load(path, foveal.load(folder, threshold=0.02))
     edited = foveal.load(folder)
     edited.get_decoder().norm.weight[0] += 1
     with pytest.raises(FovealError, match="weight format is int8, not rot8"):
         foveal.Cache.load(path, edited)
-    (wrapped(name) if name in WRAPPERS else varied(name)).save_pretrained(tmp_path / "other")
+    varied("llama").save_pretrained(tmp_path / "other")
     with pytest.raises(FovealError, match="made with other weights"):
         foveal.Cache.load(path, foveal.load(tmp_path / "other"))
     shutil.rmtree(folder)

@@ -147,7 +147,7 @@ def test_a_real_quote_takes_few_passes():
 
 @pytest.mark.pretrained
 def test_a_cache_that_cannot_be_cropped_warns_and_goes_without(tmp_path, tokenizer):
-    tiny("gemma3_text", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tiny("cohere2", sliding_window=16, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     with pytest.warns(UserWarning) as seen:  # noqa: PT030
         result = foveal.Session(tmp_path, draft="lookup").ask("a a a a", max_new_tokens=9)
