@@ -119,6 +119,15 @@ def test_the_default_weights_take_the_int8_cache_of_their_checkpoint(tmp_path, n
     assert divergence(logits, model(ids).logits[:, 25:]) < 0.01
 
 
+def test_the_checkpoint_is_found_from_another_working_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It is slow among so many tests' objects.
+    folder, path, _ = with_int8_cache("llama", tmp_path, tokens(25))
+    monkeypatch.chdir(tmp_path)
+    model = foveal.load(f"./{folder.name}")
+    monkeypatch.chdir(folder)
+    assert foveal.Cache.load(path, model).get_seq_length() == 25
+
+
 def test_they_take_no_other_int8_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)  # It is slow among so many tests' objects.
     folder, path, model = with_int8_cache("llama", tmp_path, tokens(25))

@@ -138,7 +138,9 @@ class Checkpoint:
             else:
                 make_fast(model, weights, tokenizer, offload, origin)
         if weights == "rot8":
-            vars(decoder_of(model))[RELOAD] = partial(_reload, self._location, experts)
+            source = Source.of(self._location)  # The working folder may change.
+            location = self._location if source.is_hub else str(source.root)
+            vars(decoder_of(model))[RELOAD] = partial(_reload, location, experts)
         return enable(model, threshold=threshold, cache_dtype=cache_dtype, memory=memory)
 
     def plain_model(self) -> PreTrainedModel:
