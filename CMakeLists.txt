@@ -65,6 +65,12 @@ function(foveal_add_target names sources)
   target_compile_options(kernels_${name} PRIVATE ${FOVEAL_FLAGS} ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE FOVEAL_TARGET=${name} FOVEAL_BASE=${base}
                              FOVEAL_SIMD_${upper} FOVEAL_SIMD_${upper_base})
+  # Unrolling takes most of the time to compile, and these copies need not be fast.
+  if(FOVEAL_SANITIZE)
+    target_compile_definitions(kernels_${name} PRIVATE FOVEAL_QUICK_BUILD)
+  elseif(FOVEAL_TESTS AND name STREQUAL portable)
+    target_compile_options(kernels_${name} PRIVATE -DFOVEAL_QUICK_BUILD -O2)
+  endif()
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
   target_compile_definitions(core PRIVATE FOVEAL_HAS_${upper})
 endfunction()

@@ -46,7 +46,7 @@
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 #define FOVEAL_LAMBDA __attribute__((always_inline))
 #define FOVEAL_ROLLED _Pragma("GCC unroll 1")
-#ifdef __SANITIZE_ADDRESS__
+#ifdef FOVEAL_QUICK_BUILD
 #define FOVEAL_UNROLL  // The same accesses, and minutes less to compile.
 #else
 #define FOVEAL_UNROLL _Pragma("GCC unroll 16")
