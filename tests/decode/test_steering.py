@@ -170,7 +170,7 @@ def test_misuse():
 
 @pytest.mark.pretrained
 def test_a_classifier_turns_smollm2_either_way(tokenizer):
-    model, prompt = foveal.load(SMOL), "I saw the film last night and it was"
+    model, prompt = foveal.load(SMOL, weights="float32"), "I saw the film last night and it was"
     classifier = AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
     pieces = AutoTokenizer.from_pretrained(SENTIMENT)
     ids = tokenizer(prompt, return_tensors="pt").input_ids

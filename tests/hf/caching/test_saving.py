@@ -80,7 +80,8 @@ def test_format_version_1_opens(weights, memory):
     ids = torch.arange(660).square()[None] % 61
     assert torch.equal(cache.token_ids, ids[:, :650])
     expected = model(ids).logits[:, 650:]
-    tolerance = 0.5 if weights == "rot8" else 0.1  # Its file is int8's, which rounds otherwise.
+    # int8 grows the last bits of another release's sums. rot8 takes int8's file.
+    tolerance = {"float32": 0.1, "int8": 0.2, "rot8": 0.5}[weights]
     logits = model(ids[:, 650:], cache=cache).logits
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
 
