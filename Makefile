@@ -27,7 +27,7 @@ test: install
 
 # A Ray cluster, the server under load, the examples, the benchmarks and statistical tests.
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $$(grep -rl --include='*.py' 'mark\.slow' tests)
 
 # The GPU's kernels in Triton's interpreter, which is too slow for the larger recall tests.
 test-triton: install
@@ -60,7 +60,8 @@ sanitize-threads: $(VENV)/.tools
 	$(BIN)/cmake --build build/tsan --target pool_test
 	setarch --addr-no-randomize build/tsan/tests/native/pool_test
 
-# The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux.
+# The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux. The
+# portable kernel reads and writes what avx2 does, and is the slowest.
 sanitize-memory: install
 	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps --upgrade . \
 		--target build/asan/site -Cbuild-dir=build/asan/native -Cinstall.strip=false \
@@ -68,7 +69,8 @@ sanitize-memory: install
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python .ci/sanitized.py build/asan/site \
 		tests/ops tests/hf/test_fused.py tests/memory/test_experts.py tests/memory/test_forecast.py \
-		tests/models/test_native.py tests/engine/test_forgetting.py -m "not pretrained"
+		tests/models/test_native.py tests/engine/test_forgetting.py \
+		-m "not pretrained" $(if $(filter x86_64,$(shell uname -m)),-k "not portable")
 
 # The kernels from other compilers, and for Arm in an emulator. Needs Linux on x86-64, and Debian's
 # g++-aarch64-linux-gnu, clang and qemu-user or their like.

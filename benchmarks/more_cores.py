@@ -89,7 +89,7 @@ def main() -> None:
     read_all()
     print(f"{args.model}, modelled from {machine()}")
     for phase, (prepare, work, steps) in phases.items():
-        set_threads(1)
+        set_threads(2)  # The coarsest cut that has regions.
         alone = sum(map(sum, traced(prepare, work, args.rounds)))
         for cores in args.cores:
             set_threads(cores)

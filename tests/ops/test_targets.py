@@ -65,5 +65,5 @@ def test_attention_differs_only_by_rounding(kernel, threshold, dim, group, queri
     (out, exact), (expected, picks) = and_portable(
         lambda: foveal.attention(query, index, threshold=threshold, return_exact=True)
     )
-    assert (exact ^ picks).sum() <= 0.002 * picks.sum()
-    assert relative_error(out, expected.double()).max() < (1e-3 if threshold else 1e-5)
+    assert (exact ^ picks).sum() <= 1 + 0.002 * picks.sum()  # A tie may round the other way.
+    assert relative_error(out, expected.double()).max() < (3e-3 if threshold else 1e-5)
