@@ -66,10 +66,12 @@ function(foveal_add_target names sources)
   target_compile_definitions(kernels_${name} PRIVATE FOVEAL_TARGET=${name} FOVEAL_BASE=${base}
                              FOVEAL_SIMD_${upper} FOVEAL_SIMD_${upper_base})
   # Unrolling takes most of the time to compile, and these copies need not be fast.
+  # Without it, GCC cannot see that loops fill their arrays.
+  set(quick -DFOVEAL_QUICK_BUILD $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   if(FOVEAL_SANITIZE)
-    target_compile_definitions(kernels_${name} PRIVATE FOVEAL_QUICK_BUILD)
+    target_compile_options(kernels_${name} PRIVATE ${quick})
   elseif(FOVEAL_TESTS AND name STREQUAL portable)
-    target_compile_options(kernels_${name} PRIVATE -DFOVEAL_QUICK_BUILD -O2)
+    target_compile_options(kernels_${name} PRIVATE ${quick} -O2)
   endif()
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
   target_compile_definitions(core PRIVATE FOVEAL_HAS_${upper})
