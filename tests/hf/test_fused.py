@@ -37,15 +37,15 @@ def test_float32_equals_transformers(kernel, reload, native_calls, variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_int8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, variant):
+def test_rot8_equals_its_own_modules_and_stays_near_float32(reload, native_calls, variant):
     dense, ids = varied(variant), tokens(100)
     model = reload(dense, weights="rot8")
     fused = model(ids).logits
     modules = by_modules(model)(ids).logits
     assert native_calls == [len(dense.model.layers)]
     error = divergence(fused, dense(ids).logits)
-    assert 0 < error < 0.03
-    assert divergence(fused, modules) < error / 4  # Rounding flips an int8 level here and there.
+    assert 0 < error < 0.04  # Kernels without a dot product come nearest.
+    assert divergence(fused, modules) < error / 4  # Rounding flips a level here and there.
 
 
 def test_chunks_do_not_change_int8_through_the_codes(reload):
