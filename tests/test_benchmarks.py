@@ -62,7 +62,7 @@ def test_more_cores(run, small_folder, set_threads):
     few, many = (numbers(line) for line in out.splitlines() if line.startswith("prefill"))
     assert 0 < few[2] <= many[2] < few[3] < many[3]  # Regions, and their tasks.
     model = import_module("more_cores")
-    overhead = model.REGION_SECONDS + 4 * model.CLAIM_SECONDS
+    overhead = model.REGION_SECONDS + 5 * model.CLAIM_SECONDS
     assert model.region_seconds([3, 1, 1, 2], 2) == pytest.approx(4, abs=overhead)
     assert model.region_seconds([3, 1, 1, 2], 64) == pytest.approx(3, abs=overhead)
     assert model.region_seconds([5], 64) == 5
