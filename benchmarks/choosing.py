@@ -110,7 +110,7 @@ class Benchmark:
 
     def row(self, model: str, weights: str) -> list[str] | None:
         """A model's cells in the table, or None if nothing of it is measured."""
-        answers, scores, speeds = self._answers(model, weights), ["not run"] + [""] * 5, ["TBD"] * 3
+        answers, scores, speeds = self._answers(model, weights), ["not run"] + [""] * 5, [""] * 3
         is_scored = len(answers) == sum(len(quiz.questions) for quiz in self._quizzes)
         if is_scored:
             scores = _score_cells(answers)
