@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from foveal.loading import progress
+from foveal import progress
 from foveal.loading.int4 import calibration
 from foveal.ops.native import lib
 from foveal.tools.check import needles
@@ -82,9 +82,9 @@ def test_int4_is_rounded_once_and_drifts_further(run, save_tiny, monkeypatch, fa
     Path("a.txt").write_text(prose(1500))
     command = "check", "a.txt", "--model", folder, "--json", "--threshold", 0.05
     wide = json.loads(run(*command).out)
-    with progress.listening(lambda step, done, total: done == total and steps.append(step)):
+    with progress.listening(lambda step: step.is_over and steps.append(step.name)):
         narrow = json.loads(run(*command, "--weights", "int4").out)
-    assert steps.count("Measuring") == 1
+    assert steps.count("Measuring the weights") == 1
     assert narrow["weights"]["mean_kl"] > 5 * wide["weights"]["mean_kl"]
     assert narrow["exact_fraction"] < 1
     assert narrow["baseline"] == "the float32 model"

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenizerFast
 
 import foveal
+from foveal import progress
 from foveal.hf.engine.model import TransformersModel
 from foveal.host.digest import digest
-from foveal.loading import progress
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.models.families import FAMILIES
@@ -102,11 +102,14 @@ def test_the_first_run_reports_progress_and_frees_the_loaded_model(source, monke
         return model
 
     monkeypatch.setattr(Checkpoint, "model", watched)
-    with progress.listening(lambda *report: reports.append(report)):
+    with progress.listening(lambda step: step.is_over and reports.append(step)):
         model, _ = open_model(str(source), "rot8").load(0)
     assert isinstance(model, NativeModel)
     assert [module() for module in modules] == [None]
-    assert [step for step, done, total in reports if done == total] == ["Rounding", "Saving"]
+    assert [x.name for x in reports if x.done == x.total] == [
+        "Rounding the weights",
+        "Saving the weights",
+    ]
 
 
 def test_tied_weights_are_stored_once_and_all_are_aligned(save_tiny, prepared, logits):

@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
+from foveal import progress
 from foveal.errors import FovealError
-from foveal.loading import progress
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.loading.prepared import manifest
@@ -44,7 +44,9 @@ def is_negated(found, original):
 def when_saving(action):
     """Calls `action` once, in the middle of the first write of weights.bin."""
     pending = [action]
-    return progress.listening(lambda step, *_: step == "Saving" and pending and pending.pop()())
+    return progress.listening(
+        lambda step: step.name == "Saving the weights" and step.done and pending and pending.pop()()
+    )
 
 
 @pytest.mark.parametrize("how", ["file", "file's link", "folder's link", "hub's ref", "shard"])

@@ -24,7 +24,7 @@ from foveal.cli.inspect import inspect
 from foveal.cli.progress import PreparingProgress
 from foveal.cli.serve import serve
 from foveal.errors import FovealError
-from foveal.loading.progress import listening
+from foveal.progress import listening
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (ask, chat, serve, batch, check, inspect, bench, convert):

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from foveal.cli.console import note
 from foveal.cli.eta import PrefillClock
+from foveal.progress import BYTES, Step
 
 _LOG_SECONDS = 30
 _QUICK_TOKENS, _QUICK_BYTES = 128, 10**7  # A bar for so few would only flicker.
@@ -106,13 +107,15 @@ class PreparingProgress:
     def __init__(self) -> None:
         self._progress: _MegabyteProgress | None = None
 
-    def update(self, step: str, done: int, total: int) -> None:
-        """`done` and `total` are in bytes."""
+    def update(self, step: Step) -> None:
+        done, total = step.done, step.total or 0
+        if step.unit != BYTES or not total:
+            return
         if self._progress is None and total >= _QUICK_BYTES:
-            self._progress = _MegabyteProgress(f"{step} the weights", "MB", 0, total // 10**6)
+            self._progress = _MegabyteProgress(step.name, "MB", 0, total // 10**6)
         if self._progress is not None:
             self._progress.update(done)
-        if done >= total:
+        if step.is_over:
             self.close()
 
     def close(self) -> None:

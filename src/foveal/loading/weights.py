@@ -1,7 +1,6 @@
 """Loads a causal LM's weights through transformers, and rounds them."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,13 +20,13 @@ from foveal.hf.packed.mxfp4 import StoredExperts
 from foveal.hf.packed.quantize import quantize_model
 from foveal.hf.unused_weights import check_unused
 from foveal.host.weights import ROUNDED_FORMATS, Weight
-from foveal.loading import progress
 from foveal.loading.multimodal import as_text_model, auto_class, from_text_model, tower_targets
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
 from foveal.loading.quantised import keeping_stored, settle
 from foveal.loading.source import changed_error
 from foveal.loading.widening import widen_the_rest
+from foveal.progress import BYTES, Step
 
 
 def load_plain(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
@@ -86,7 +85,8 @@ def make_fast(
             _keep_rounding(model, origin)
     _place_experts(model, weights, offload)
     if weights in ROUNDED_FORMATS:
-        quantize_model(model, weights, partial(progress.report, "Rounding"))
+        with Step("Rounding the weights", unit=BYTES) as step:
+            quantize_model(model, weights, step.update)
         widen_the_rest(model)
     use_native_blocks(model)
     return model

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import foveal
+from foveal import progress
 from foveal.errors import FovealError
 from foveal.hf.identity import identify
 from foveal.hf.packed.modules import OffloadedExperts
-from foveal.loading import progress
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.int4 import calibration
 from foveal.loading.opened import open_model
@@ -50,7 +50,7 @@ def test_kept_weights_give_the_same_model(save_tiny, family, changes):
 
 def test_nothing_is_kept_of_files_that_change_while_they_are_rounded(source):
     with (
-        progress.listening(lambda *report: (source / "vocab.txt").touch()),
+        progress.listening(lambda step: step.done and (source / "vocab.txt").touch()),
         pytest.raises(FovealError, match="changed while it was opening"),
     ):
         round_and_keep(source)
@@ -71,7 +71,7 @@ def roundings():
     """A list that gains an item each time a model is measured."""
     ends = []
     with progress.listening(
-        lambda step, done, total: (step, done) == ("Measuring", total) and ends.append(step)
+        lambda step: step.name == "Measuring the weights" and step.is_over and ends.append(step)
     ):
         yield ends
 

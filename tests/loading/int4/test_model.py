@@ -11,9 +11,9 @@ import torch
 from transformers import AutoTokenizer
 
 import foveal
+from foveal import progress
 from foveal.engine.sample import reference_text
 from foveal.errors import FovealError
-from foveal.loading import progress
 from foveal.loading.int4 import calibration, moments
 from foveal.loading.int4.calibration import calibration_ids
 from foveal.loading.int4.matrices import find_matrices
@@ -114,13 +114,13 @@ def test_no_byte_depends_on_threads_or_seeds(words, set_threads):
 
 def test_each_step_reports_until_it_is_done(words):
     reports = []
-    with progress.listening(lambda *report: reports.append(report)):
+    with progress.listening(lambda step: reports.append((step.name, step.done, step.total))):
         round_to_int4(model_for(words), words)
     steps = [(step, [x[1] / x[2] for x in own]) for step, own in groupby(reports, lambda x: x[0])]
-    assert [step for step, _ in steps] == ["Measuring", "Rounding"]
+    assert [step for step, _ in steps] == ["Measuring the weights", "Rounding the weights"]
     for _, shares in steps:
         assert shares == sorted(shares)
-        assert shares.index(1) == len(shares) - 1 > 10
+        assert shares.index(1) == len(shares) - 2 > 10  # The last report is the step's end.
 
 
 def test_activations_kept_for_gradients_do_not_grow_with_depth(words):
@@ -139,10 +139,10 @@ def test_activations_kept_for_gradients_do_not_grow_with_depth(words):
 def test_originals_are_freed_as_they_are_replaced(words):
     model, alive = model_for(words, "mixtral", **EXPERTS), []
     first = weakref.ref(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
-    with progress.listening(lambda *report: alive.append(first() is not None)):
+    with progress.listening(lambda step: alive.append(first() is not None)):
         round_to_int4(model, words)
     assert alive[0]
-    assert not alive[-2]
+    assert not alive[-3]
 
 
 def test_the_text_does_not_depend_on_the_date(words):

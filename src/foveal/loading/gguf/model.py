@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, TokenizersBacken
 
 from foveal.hf.packed.install import install_weights
 from foveal.host.weights import Weight
-from foveal.loading import progress
 from foveal.loading.gguf.config import generation_config, model_config
 from foveal.loading.gguf.support import architecture_of, read_supported
 from foveal.loading.gguf.tensors import match_tensors
 from foveal.loading.gguf.vocabulary import build_tokenizer, special_ids
 from foveal.loading.weight_choice import AS_STORED
+from foveal.progress import BYTES, Step
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -41,14 +41,14 @@ class GgufModel:
         """Reads one tensor at a time. Matrices keep their stored types, or become float32."""
         model, label = self._blank(), "float32" if dequantize else AS_STORED
         _restore_buffers(model.model)
-        done, total = 0, sum(match.nbytes for group in self._groups for match in group)
-        for group in self._groups:
-            weights = {name: x for match in group for name, x in match.read(dequantize).items()}
-            if _EMBEDDING in weights and self.config.tie_word_embeddings:
-                weights[_HEAD] = weights[_EMBEDDING]
-            install_weights(model, weights, label)
-            done += sum(match.nbytes for match in group)
-            progress.report("Reading", done, total)
+        total = sum(match.nbytes for group in self._groups for match in group)
+        with Step("Reading the weights", total, BYTES) as step:
+            for group in self._groups:
+                weights = {k: x for match in group for k, x in match.read(dequantize).items()}
+                if _EMBEDDING in weights and self.config.tie_word_embeddings:
+                    weights[_HEAD] = weights[_EMBEDDING]
+                install_weights(model, weights, label)
+                step.advance(sum(match.nbytes for match in group))
         for name, shape in self._zero_biases.items():
             zeros = Weight("float32", shape, np.zeros(shape, np.float32))
             install_weights(model, {name: zeros}, label)

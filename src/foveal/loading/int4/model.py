@@ -13,7 +13,6 @@ from foveal.errors import FovealError
 from foveal.hf.packed.install import install_weights
 from foveal.host.memory import MappedFiles, allocate, allocate_pieces, trim_heap
 from foveal.host.weights import Weight, packed_bytes
-from foveal.loading import progress
 from foveal.loading.int4.blocks import round_to_blocks
 from foveal.loading.int4.calibration import calibration_ids
 from foveal.loading.int4.matrices import Matrix, find_matrices
@@ -23,6 +22,7 @@ from foveal.loading.int4.recipe import choose_formats
 from foveal.loading.limits import context_length_of
 from foveal.ops.native import lib
 from foveal.ops.packed import quantize
+from foveal.progress import BYTES, Step
 
 
 def round_to_int4(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -44,35 +44,29 @@ def round_to_int4(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) ->
         torch.set_num_threads(threads)
 
 
-class _Step:
-    """Reports a step's progress, and gives back the checkpoint's pages as they are read."""
-
-    def __init__(self, name: str, total: int) -> None:
-        self._name, self._total, self._done = name, total, 0
-        self._files = MappedFiles()
-
-    def release(self, matrix: Matrix) -> None:
-        self._files.release(matrix.weight.data_ptr(), matrix.weight.nbytes)
-
-    def advance(self, matrix: Matrix, size: int) -> None:
-        self.release(matrix)
-        self._done += size
-        progress.report(self._name, min(self._done, self._total - 1), self._total)
-
-    def finish(self) -> None:
-        progress.report(self._name, self._total, self._total)
+def _release(files: MappedFiles, matrix: Matrix) -> None:
+    """Gives back the checkpoint's pages once they are read."""
+    files.release(matrix.weight.data_ptr(), matrix.weight.nbytes)
 
 
 def _measure(model: Any, ids: Tensor) -> list[list[Matrix]]:
     """Each module's matrices. Tied modules share one list, which must be installed in one call."""
     found = find_matrices(model)
     modules = list({matrices[0]: matrices for matrices in found.values()}.values())
-    step = _Step("Measuring", sum(matrix.weight.nbytes for matrix in chain(*modules)))
-    for matrix in chain(*modules):
-        matrix.check_values()
-        step.release(matrix)
-    measure(model, found, ids, lambda matrix: step.advance(matrix, matrix.weight.nbytes // PASSES))
-    step.finish()
+    files = MappedFiles()
+    total = PASSES * sum(matrix.weight.nbytes for matrix in chain(*modules))
+    step = Step("Measuring the weights", total)
+
+    def advance(matrix: Matrix) -> None:
+        _release(files, matrix)
+        step.update(min(step.done + matrix.weight.nbytes, total - 1))
+
+    with step:
+        for matrix in chain(*modules):
+            matrix.check_values()
+            _release(files, matrix)
+        measure(model, found, ids, advance)
+        step.update(total)
     trim_heap()
     return modules
 
@@ -86,15 +80,17 @@ def _round(model: Any, waiting: list[list[Matrix]]) -> None:
 
     # Experts are left out, since installing copies a layer's into one tensor.
     places = allocate_pieces({x[0]: size(x[0]) for x in waiting if len(x) == 1})
-    step = _Step("Rounding", sum(map(size, chain(*waiting))))
-    while waiting:
-        weights: dict[str, Weight] = {}
-        for matrix in waiting.pop(0):
-            out = places.pop(matrix) if matrix in places else allocate((size(matrix),), "uint8")
-            weights |= dict.fromkeys(matrix.names, _rounded(matrix, formats[matrix.family], out))
-            step.advance(matrix, size(matrix))
-        install_weights(model, weights, "int4")
-    step.finish()
+    files = MappedFiles()
+    with Step("Rounding the weights", sum(map(size, chain(*waiting))), BYTES) as step:
+        while waiting:
+            weights: dict[str, Weight] = {}
+            for matrix in waiting.pop(0):
+                out = places.pop(matrix) if matrix in places else allocate((size(matrix),), "uint8")
+                rounded = _rounded(matrix, formats[matrix.family], out)
+                weights |= dict.fromkeys(matrix.names, rounded)
+                _release(files, matrix)
+                step.advance(size(matrix))
+            install_weights(model, weights, "int4")
 
 
 def _rounded(matrix: Matrix, format: str, out: NDArray[np.uint8]) -> Weight:

@@ -6,7 +6,6 @@ A folder may instead hold weights alone, for transformers' modules to take. It h
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,11 @@ from foveal.host.memory import check_available, trim_heap
 from foveal.host.parallel import for_each
 from foveal.host.tensorfile import DamagedFileError
 from foveal.host.weights import Weight
-from foveal.loading import progress
 from foveal.loading.limits import ModelSummary
 from foveal.loading.prepared.manifest import Origin, read_manifest, write_manifest
 from foveal.loading.prepared.model import PreparedModel
 from foveal.loading.prepared.weights_file import file_size, map_weights, write_weights
+from foveal.progress import BYTES, Step
 from foveal.text.tokenizer import FastTokenizer, TokenizerSettings
 
 _WEIGHTS, _TOKENIZER = "weights.bin", "tokenizer.json"
@@ -56,7 +55,8 @@ def write_folder(
 
     Syncs nothing: after a power cut, the checksums show what was lost.
     """
-    layout = write_weights(folder / _WEIGHTS, weights, partial(progress.report, "Saving"))
+    with Step("Saving the weights", unit=BYTES) as step:
+        layout = write_weights(folder / _WEIGHTS, weights, step.update)
     write_manifest(folder, origin, {**fields, "layout": layout})
     for file in folder.iterdir():
         file.chmod(0o400)  # A write to the weights would reach every running model.
