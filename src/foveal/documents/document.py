@@ -25,6 +25,7 @@ class Document:
     name: str
     text: str
     pages: tuple[Page, ...] = field(default=(), compare=False, repr=False)  # Those that have text.
+    has_lines: bool = field(default=True, compare=False, repr=False)  # Its lines are its file's.
 
 
 def paged(name: str, texts: Sequence[str]) -> Document:
@@ -34,7 +35,7 @@ def paged(name: str, texts: Sequence[str]) -> Document:
         if text:
             pages.append(Page(number, start, start + len(text)))
             start += len(text) + 2
-    return Document(name, "\n\n".join(filter(None, texts)), tuple(pages))
+    return Document(name, "\n\n".join(filter(None, texts)), tuple(pages), has_lines=False)
 
 
 def section(document: Document) -> str:
