@@ -1,8 +1,10 @@
 """What commands write to the terminal besides their results."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -15,6 +17,28 @@ def printable(text: str) -> str:
 def note(message: str) -> None:
     """Writes one line to stderr."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def write(text: str, file: TextIO) -> None:
+    """Writes at once, with a question mark for what the file's encoding lacks."""
+    encoding = file.encoding or "utf-8"  # A StringIO has none.
+    print(text.encode(encoding, errors="replace").decode(encoding), end="", file=file, flush=True)
+
+
+def is_styled(file: TextIO) -> bool:
+    """Whether `file` is a terminal that takes styles and cursor movements."""
+    if not file.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
+        return False
+    if sys.platform == "win32":
+        from rich.console import detect_legacy_windows
+
+        return not detect_legacy_windows()
+    return True
+
+
+def dimmed(text: str) -> str:
+    """`text` for stderr, faint if that is a terminal."""
+    return f"\x1b[2m{text}\x1b[0m" if is_styled(sys.stderr) else text
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
