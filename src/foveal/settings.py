@@ -31,6 +31,13 @@ def parse_size(label: str, text: str) -> int:
     return int(humanfriendly.parse_size(text))
 
 
+def format_size(size: int) -> str:
+    """For people, in the decimal units that `parse_size` reads."""
+    if size >= 999_500_000:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 10**7 else f"{size / 1e6:.1f} MB"
+
+
 def memory_size(memory: int | str | None, label: str = "memory") -> int | None:
     """Converts a `memory` argument, which is bytes, a size or None, to bytes or None."""
     if isinstance(memory, str):

@@ -104,7 +104,7 @@ def test_a_checkpoint_at_odds_with_itself_is_refused(run, folder, change, cause)
     assert cause in result.err[-1]
 
 
-def test_a_terminal_gets_a_progress_bar(folder, tmp_path):
+def test_a_terminal_is_told_of_the_wait_for_pytorch(folder, tmp_path):
     (tmp_path / "a.txt").write_text(prose(3000))
     ours, theirs = pty.openpty()
     command = [
@@ -127,7 +127,7 @@ def test_a_terminal_gets_a_progress_bar(folder, tmp_path):
             while chunk := os.read(ours, 4096):
                 screen += chunk
     os.close(ours)
-    assert re.search(rb"Reading .*512/\d+.* tokens, \d:\d\d:\d\d left", screen)
+    assert re.search(rb"\rImporting PyTorch: 0:00:0\d so far", screen)
     assert b"prompt tokens" in screen.splitlines()[-1]
 
 

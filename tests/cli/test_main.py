@@ -2,6 +2,7 @@
 
 import errno
 import mmap
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,9 @@ def ask(run, small_folder):
 
 
 def test_only_the_first_run_shows_a_bar(ask, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(progress, "_DRAW_SECONDS", 0)
     first, later = "".join(ask().err), "".join(ask().err)
     assert "Rounding the weights" in first
     assert "Saving the weights" in first

@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import warnings
-from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -21,12 +20,16 @@ from foveal.cli.check import check
 from foveal.cli.console import note
 from foveal.cli.convert import convert
 from foveal.cli.inspect import inspect
-from foveal.cli.progress import PreparingProgress
+from foveal.cli.progress import showing
 from foveal.cli.serve import serve
 from foveal.errors import FovealError
-from foveal.progress import listening
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (ask, chat, serve, batch, check, inspect, bench, convert):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
@@ -62,13 +65,12 @@ def main() -> int:
     # The libraries' advice is for programmers. These are read when they are imported.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Their work is shown as steps.
     _start_quickly()
     note_once = functools.cache(note)  # Python forgets what it has shown at every `catch_warnings`.
     warnings.showwarning = lambda message, *_: note_once(f"warning: {message}")
     try:
-        with closing(PreparingProgress()) as bar, listening(bar.update):
+        with showing():
             return int(app(prog_name="foveal", standalone_mode=False) or 0)
     except FovealError as error:
         note(f"error: {error}")

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from foveal.cli import options
 from foveal.cli.console import note, printable
-from foveal.cli.progress import SessionProgress
 from foveal.host.threads import set_threads
 from foveal.settings import WeightChoice, memory_size
 
@@ -45,7 +44,6 @@ class Setup:
         encoding: str | None,
         system: str | None,
         cache: bool,
-        progress: SessionProgress,
         prompting: dict[str, Any],
     ) -> "Session":
         memory = memory_size(self.memory, "--memory")
@@ -60,7 +58,6 @@ class Setup:
             weights=self.weights,
             threshold=self.threshold,
             cache=cache,
-            on_progress=progress.update,
             memory=memory,
             draft=self.draft,
             **prompting,

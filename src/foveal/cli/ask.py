@@ -1,13 +1,11 @@
 """`foveal ask`"""
 
-from contextlib import closing
 from typing import Annotated
 
 import typer
 
 from foveal.cli import options
 from foveal.cli.answers import Setup
-from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
 from foveal.settings import DEFAULT_WEIGHTS
 
@@ -41,14 +39,13 @@ def ask(
     setup = Setup(model, weights, threshold, threads, as_json, memory, draft, max_new_tokens)
     prompting = options.prompting(reasoning, reasoning_budget, template_kwargs)
     wanted = options.schema(schema)
-    with closing(SessionProgress()) as progress:
-        session = setup.open(files, encoding, system, not no_cache, progress, prompting)
-        answer = session.ask(
-            question,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            on_text=setup.on_text,
-            schema=wanted,
-            on_reasoning=setup.on_reasoning,
-        )
+    session = setup.open(files, encoding, system, not no_cache, prompting)
+    answer = session.ask(
+        question,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        on_text=setup.on_text,
+        schema=wanted,
+        on_reasoning=setup.on_reasoning,
+    )
     setup.report(answer)

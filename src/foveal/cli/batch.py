@@ -11,10 +11,10 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import note
-from foveal.cli.progress import JobProgress
 from foveal.documents.text import check_encoding
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 if TYPE_CHECKING:
@@ -102,13 +102,13 @@ def batch(
             set_threads(threads)
             from foveal.tools.batch.worker import Worker
 
-            yield from Worker(settings, inputs, not no_cache, progress.reading).answer(tasks)
+            yield from Worker(settings, inputs, not no_cache).answer(tasks)
 
     make_room = (lambda size: None) if no_cache else Folder().give_way
     with closing(ResultsFile(output, make_room)) as results:
         run = Run(jobs, settings, inputs, results)
-        with closing(JobProgress(len(run.resumed), len(jobs))) as progress:
-            run.answer(answer, progress.update)
+        with Step("Answering", len(jobs), "jobs", len(run.resumed)) as step:
+            run.answer(answer, step.update)
     _report(jobs, run, output, as_json)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,9 +10,9 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import print_table
-from foveal.cli.progress import ReadingProgress
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
@@ -50,23 +49,22 @@ def bench(
         raise FovealError(f"--engines takes some of {','.join(ENGINES)}, not {engines!r}")
 
     set_threads(threads)
-    from foveal.loading.opened import open_model
-    from foveal.loading.weight_choice import AS_STORED
-    from foveal.tools.bench import plot as plotting
-    from foveal.tools.bench.machine import machine
-    from foveal.tools.bench.race import Lineup, race, sample_ids
-    from foveal.tools.harness import warn_if_converted
+    with Step(f"Timing {model}"):
+        from foveal.loading.opened import open_model
+        from foveal.loading.weight_choice import AS_STORED
+        from foveal.tools.bench import plot as plotting
+        from foveal.tools.bench.machine import machine
+        from foveal.tools.bench.race import Lineup, race, sample_ids
+        from foveal.tools.harness import warn_if_converted
 
-    if plot:
-        plotting.check_plot(plot)
-    opened = open_model(model, weights)
-    warn_if_converted(opened)
-    ids = sample_ids(opened, max(contexts))
-    lineup = Lineup(model, opened.weights, threshold)
-    contexts = lineup.lengths(contexts)
-    with closing(ReadingProgress(max(contexts))) as progress:
-        entrants = {name: lineup.entrant(name) for name in names}
-        timings = list(race(entrants, ids, contexts, progress.update))
+        if plot:
+            plotting.check_plot(plot)
+        opened = open_model(model, weights)
+        warn_if_converted(opened)
+        ids = sample_ids(opened, max(contexts))
+        lineup = Lineup(model, opened.weights, threshold)
+        contexts = lineup.lengths(contexts)
+        timings = list(race({name: lineup.entrant(name) for name in names}, ids, contexts))
 
     title = f"{model}, {opened.weights}, threshold {threshold:g}\n{machine()}"
     if opened.weights == AS_STORED and "transformers" in names:
@@ -78,7 +76,8 @@ def bench(
     else:
         print_timings(title, timings)
     if plot:
-        plotting.plot(timings, title, plot)
+        with Step("Drawing the plot"):
+            plotting.plot(timings, title, plot)
 
 
 def print_timings(title: str, timings: Sequence["Timing"]) -> None:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +12,6 @@ import typer
 from foveal.cli import options
 from foveal.cli.answers import Setup
 from foveal.cli.console import note
-from foveal.cli.progress import SessionProgress
 from foveal.errors import FovealError
 from foveal.settings import DEFAULT_WEIGHTS
 
@@ -59,11 +57,10 @@ def chat(
         raise FovealError("chat reads its questions from standard input; give documents as files")
     setup = Setup(model, weights, threshold, threads, as_json, memory, draft, max_new_tokens)
     prompting = options.prompting(reasoning, reasoning_budget, template_kwargs)
-    with closing(SessionProgress()) as progress:
-        session = setup.open(files or (), encoding, system, not no_cache, progress, prompting)
-        first_prompt = len(session._opening) + _QUESTION_TOKENS
-        session._engine.answer_limit(first_prompt, max_new_tokens)
-        session.read()
+    session = setup.open(files or (), encoding, system, not no_cache, prompting)
+    first_prompt = len(session._opening) + _QUESTION_TOKENS
+    session._engine.answer_limit(first_prompt, max_new_tokens)
+    session.read()
     conversation, failed = _Conversation(session, setup, temperature), False
     if is_interactive():
         note("Ask away. /help lists the commands.")
@@ -71,8 +68,7 @@ def chat(
         if line in ("/exit", "/quit"):
             break
         try:
-            with closing(progress):
-                conversation.take(line)
+            conversation.take(line)
         except FovealError as error:
             note(f"error: {error}")
             failed = True

@@ -8,9 +8,9 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import print_table
-from foveal.cli.progress import passes
 from foveal.documents.document import joined
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
@@ -30,18 +30,14 @@ def check(
     """Measure what Foveal changes on a model and a text."""
     document = joined(options.documents([file], encoding))
     set_threads(threads)
-    from foveal.loading.weight_choice import choose_weights
-    from foveal.tools.check import run
+    with Step(f"Checking {model}"):
+        from foveal.loading.weight_choice import choose_weights
+        from foveal.tools.check import run
 
-    chosen = choose_weights(model, weights)
-    report = run.check(
-        model,
-        document,
-        weights=chosen,
-        threshold=threshold,
-        max_tokens=max_tokens,
-        progress=passes,
-    )
+        chosen = choose_weights(model, weights)
+        report = run.check(
+            model, document, weights=chosen, threshold=threshold, max_tokens=max_tokens
+        )
     if as_json:
         counts = ("queries", "heavy_keys", "missed_keys", "mean_error")
         fields = {**asdict(report), "audit": {key: getattr(report.audit, key) for key in counts}}

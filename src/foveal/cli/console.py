@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from foveal.cli.progress import erased
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -16,7 +18,8 @@ def printable(text: str) -> str:
 
 def note(message: str) -> None:
     """Writes one line to stderr."""
-    print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+    with erased():
+        print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
 def write(text: str, file: TextIO) -> None:

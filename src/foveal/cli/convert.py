@@ -2,8 +2,8 @@
 
 import json
 import statistics
-from contextlib import closing
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -11,9 +11,9 @@ import typer
 
 from foveal.cli import options
 from foveal.cli.console import note, print_table, printable
-from foveal.cli.progress import TrainingProgress, passes
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
@@ -89,26 +89,27 @@ def convert(
         raise FovealError(f"{output} lies in the text to train on; give a folder outside {text}")
     content = "\n\n".join(part.text for part in options.documents([text], encoding))
     set_threads(threads)
-    from foveal.convert.converted import Recipe
-    from foveal.convert.trainer import Schedule
-    from foveal.loading.checkpoint import Checkpoint
-    from foveal.tools.convert.comparison import compare
-    from foveal.tools.convert.run import Conversion
+    with Step("Importing PyTorch"):
+        from foveal.convert.converted import Recipe
+        from foveal.convert.trainer import Schedule
+        from foveal.loading.checkpoint import Checkpoint
+        from foveal.tools.convert.comparison import compare
+        from foveal.tools.convert.run import Conversion
 
     usual, place = _DEFAULTS[to], _device(device)
     every = softmax_every or (4 if to == "hybrid" else 1)
     recipe = Recipe(to, window or usual.window, usual.sinks if sinks is None else sinks, every)
     rates = rate * usual.layer_rate, rate * usual.logit_rate
     schedule = Schedule(layer_steps, logit_steps, *rates, length, batch_size, transfer, seed)
-    if (checkpoint := Checkpoint(model)).is_gguf:
-        raise FovealError(f"{model} is a GGUF model; convert the original transformers model")
-    conversion = Conversion(checkpoint, recipe, schedule, content, output)
+    with Step(f"Opening {model}"):
+        if (checkpoint := Checkpoint(model)).is_gguf:
+            raise FovealError(f"{model} is a GGUF model; convert the original transformers model")
+        conversion = Conversion(checkpoint, recipe, schedule, content, output)
     try:
-        with closing(TrainingProgress(schedule.steps)) as progress:
-            for step in conversion.train(place):
-                progress.update(*step)
-        note(f"Saved in {output}. Now measuring it.")
-        report = compare(conversion, report_tokens, weights, passes)
+        with Step(f"Converting {model}"):
+            _train(conversion, place)
+            note(f"Saved in {output}. Now measuring it.")
+            report = compare(conversion, report_tokens, weights)
     except KeyboardInterrupt:
         note("Stopped. Run the same command to go on from the last checkpoint.")
         raise
@@ -118,6 +119,16 @@ def convert(
         print(json.dumps({**run, **training, **asdict(report), "verdicts": report.verdicts}))
     else:
         _print(conversion, weights, report)
+
+
+def _train(conversion: "Conversion", device: "torch.device") -> None:
+    """Each stage is a step of its own, as the second's pace cannot be told from the first's."""
+    first, total = conversion.schedule.layer_steps, conversion.schedule.steps
+    for stage, reports in groupby(conversion.train(device), lambda report: report[1]):
+        with Step(f"Training on {stage}", unit="steps") as step:
+            for done, _, loss in reports:
+                step.remark = f"loss {loss:.3g}"
+                step.update(*((done, first) if done <= first else (done - first, total - first)))
 
 
 def _device(name: str) -> "torch.device":

@@ -1,10 +1,46 @@
-"""The time left in a prefill, where each token costs more than the one before."""
+"""Estimates the time that a step has left."""
 
 import statistics
+
+from foveal.progress import Step
 
 # Until there are timings to fit, assume that attention costs as much as the weights at this depth.
 _PRIOR_DEPTH = 4096
 _MIN_CHUNKS = 4
+
+
+class Clock:
+    """Times one step, from the first report that has a total."""
+
+    def __init__(self, now: float) -> None:
+        self.began = self._reported_at = now
+        self._first: tuple[int, float] | None = None  # What was done then, and the time.
+        self._done = 0
+        self._prefill: PrefillClock | None = None
+
+    def record(self, step: Step, now: float) -> None:
+        if step.done != self._done or step.seconds_left is not None:
+            self._done, self._reported_at = step.done, now
+        if not step.total:
+            return
+        if self._first is None:
+            self._first = step.done, now
+            self._prefill = PrefillClock(step.total, step.done) if step.deepens else None
+        elif self._prefill is not None:
+            self._prefill.record(step.done, now - self._first[1])
+
+    def remaining(self, step: Step, now: float) -> float | None:
+        """In seconds, which count down between reports. None while there is nothing to go by."""
+        left = self._at_last_report(step) if step.seconds_left is None else step.seconds_left
+        return None if left is None else max(left - (now - self._reported_at), 0)
+
+    def _at_last_report(self, step: Step) -> float | None:
+        if self._prefill is not None:
+            return self._prefill.remaining()
+        if self._first is None or not step.total or step.done <= self._first[0]:
+            return None
+        done, start = self._first
+        return (self._reported_at - start) * (step.total - step.done) / (step.done - done)
 
 
 class PrefillClock:

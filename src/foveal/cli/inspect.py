@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,11 +14,11 @@ import typer
 from foveal.cli import options
 from foveal.cli.answers import warn_if_cut
 from foveal.cli.console import note, print_table, printable
-from foveal.cli.progress import SessionProgress
 from foveal.documents.document import check_text
 from foveal.documents.folders import files_in
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS
 from foveal.tools.output import Output
 
@@ -61,10 +61,10 @@ def inspect(
         _check_output(output, source)
     documents = options.documents([file], encoding)
     set_threads(threads)
-    from foveal.loading.opened import open_model
-    from foveal.tools.inspect import run
+    with Step(f"Inspecting {model}"):
+        from foveal.loading.opened import open_model
+        from foveal.tools.inspect import run
 
-    with closing(SessionProgress()) as progress:
         report, text = run.inspect(
             open_model(model, weights),
             threshold,
@@ -73,7 +73,6 @@ def inspect(
             max_tokens=max_tokens,
             max_new_tokens=max_new_tokens,
             samples=samples,
-            on_progress=progress.update,
         )
     try:
         if as_json:
@@ -102,7 +101,8 @@ def _write(report: "Report", text: str, output: Path, source: Path) -> None:
 
     with warnings.catch_warnings(action="ignore"):  # Reading has already named what is skipped.
         inner = [source / name for name in files_in(source)] if source.is_dir() else []
-    page = render(report, text).encode(errors="replace")
+    with Step("Drawing the page"):
+        page = render(report, text).encode(errors="replace")
     _page_file(output).write(page, sources=[source, *inner])  # The page holds all their text.
     note(f"Wrote {output}")
 

@@ -31,7 +31,9 @@ MaxTokens = Annotated[int | None, typer.Option(min=1, help="Read only the start 
 Model = Annotated[
     str,
     typer.Option(
-        help="A Hugging Face name, a folder, a GGUF file, REPO:QUANT or Ollama's NAME:TAG."
+        "--model",
+        "-m",
+        help="A Hugging Face name, a folder, a GGUF file, REPO:QUANT or Ollama's NAME:TAG.",
     ),
 ]
 Threshold = Annotated[
@@ -96,6 +98,32 @@ ReasoningBudget = Annotated[
 TemplateKwargs = Annotated[
     str | None, typer.Option(metavar="JSON", help="Further variables for the chat template.")
 ]
+Whole = Annotated[
+    bool, typer.Option("--whole", help="Read the documents whole, or fail if they do not fit.")
+]
+Passages = Annotated[
+    bool, typer.Option("--passages", help="Read only the passages that bear on the question.")
+]
+Parts = Annotated[
+    bool, typer.Option("--parts", help="Read every part in turn, as a summary or a count needs.")
+]
+PassageTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="TOKENS", help="How much to read as passages.")
+]
+Pages = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[FILE:]RANGES", help="Only these pages, such as 1-5,9; repeatable."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB", help="Skip these files in folders, as .gitignore would; repeatable."
+    ),
+]
+AnyOrder = Annotated[
+    bool,
+    typer.Option("--any-order", help="Let documents change places, so that less is read again."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -127,6 +155,31 @@ def prompting(
         "reasoning": {"on": True, "off": False}.get(reasoning or "", reasoning),
         "reasoning_budget": budget,
         "template_kwargs": variables or None,
+    }
+
+
+def reading(
+    whole: bool,
+    passages: bool,
+    parts: bool,
+    passage_tokens: int | None,
+    pages: list[str] | None,
+    exclude: list[str] | None,
+    any_order: bool,
+) -> dict[str, Any]:
+    """The arguments of `Session` for these options."""
+    flags = {"whole": whole, "passages": passages, "parts": parts}
+    modes = [mode for mode, is_given in flags.items() if is_given]
+    if len(modes) > 1:
+        raise FovealError(f"--{modes[0]} and --{modes[1]} exclude each other; give one")
+    if whole and passage_tokens is not None:
+        raise FovealError("--whole reads no passages; leave out --passage-tokens")
+    return {
+        "read": modes[0] if modes else "auto",
+        "passage_tokens": passage_tokens,
+        "pages": tuple(pages) if pages else None,
+        "exclude": tuple(exclude or ()),
+        "any_order": any_order,
     }
 
 

@@ -1,144 +1,143 @@
-"""Progress on stderr: a bar on a terminal, and an occasional line in a log."""
+"""Shows the steps under way on stderr: one line on a terminal, and now and then in a log."""
 
+import os
+import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
-from foveal.cli.console import note
-from foveal.cli.eta import PrefillClock
-from foveal.progress import BYTES, Step
+from foveal.cli.eta import Clock
+from foveal.progress import BYTES, Step, listening
+from foveal.settings import format_size
 
+_DRAW_SECONDS = 0.25  # What ends sooner is never drawn.
 _LOG_SECONDS = 30
-_QUICK_TOKENS, _QUICK_BYTES = 128, 10**7  # A bar for so few would only flicker.
+_BAR_WIDTH = 20
 
-
-class _Bar:
-    def __init__(self, label: str, unit: str, done: int, total: int) -> None:
-        from rich.console import Console  # Here, since rich is slow to import for a warm start.
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-        self._label, self._unit, self._total = label, unit, total
-        console = Console(stderr=True)
-        self._start = self._logged = time.perf_counter()
-        self._bar = Progress(
-            TextColumn(label),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn(unit + "{task.description}"),
-            console=console,
-            transient=True,
-            auto_refresh=False,  # A refreshing thread would take a core from the kernels.
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-        )
-        self._task = self._bar.add_task("", total=total, completed=done)
-        self._bar.start()
-
-    def close(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def _show(self, done: int, remark: str) -> None:
-        self._bar.update(self._task, completed=done, description=remark, refresh=True)
-        now = time.perf_counter()
-        if self._bar.disable and done < self._total and now - self._logged > _LOG_SECONDS:
-            self._logged = now
-            note(f"{self._label} {done}/{self._total} {self._unit}{remark}")
-
-
-def _left(seconds: float) -> str:
-    return f", {timedelta(seconds=round(seconds))} left"
-
-
-class ReadingProgress(_Bar):
-    def __init__(self, total: int, label: str = "Reading", start: int = 0) -> None:
-        super().__init__(label, "tokens", start, total)
-        self._clock = PrefillClock(total, start)
-
-    def update(self, done: int) -> None:
-        self._clock.record(done, time.perf_counter() - self._start)
-        self._show(done, _left(self._clock.remaining() or 0))
-        if done >= self._total:
-            self.close()  # The answer starts next, on the same terminal.
+_lock = threading.RLock()  # Steps come from any thread.
+_drawn = 0  # The width of the line that is on the terminal.
 
 
 @contextmanager
-def passes(name: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar for one of several models that read the same text."""
-    with closing(ReadingProgress(total, f"Reading with {name}")) as progress:
-        yield progress.update
+def showing() -> Iterator[None]:
+    """Shows every step of the block."""
+    display = _Display(sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
+    try:
+        with listening(display.update):
+            yield
+    finally:
+        display.close()
 
 
-class TrainingProgress(_Bar):
-    def __init__(self, total: int) -> None:
-        super().__init__("Training", "steps", 0, total)
-
-    def update(self, done: int, stage: str, loss: float) -> None:
-        # No estimate of the time left: the second stage's steps are slower by an unknown factor.
-        elapsed = timedelta(seconds=round(time.perf_counter() - self._start))
-        self._show(done, f", on {stage}, loss {loss:.3g}, {elapsed} so far")
-
-
-class JobProgress(_Bar):
-    def __init__(self, done: int, total: int) -> None:
-        super().__init__("Answered", "jobs", done, total)
-        self._first = self._done = done
-
-    def update(self, done: int) -> None:
-        self._done = done
-        ahead = (self._total - done) / max(done - self._first, 1)
-        # Early on, the time is mostly that of starting up.
-        self._show(done, _left((time.perf_counter() - self._start) * ahead) if ahead < 20 else "")
-
-    def reading(self, done: int, total: int) -> None:
-        if total - done > _QUICK_TOKENS:
-            self._show(self._done, f", reading {done}/{total} tokens")
+@contextmanager
+def erased() -> Iterator[None]:
+    """Keeps the line off the terminal while the block writes there."""
+    with _lock:
+        if _drawn:
+            _draw("")
+        yield
 
 
-class _MegabyteProgress(_Bar):
-    def update(self, done: int) -> None:
-        self._show(done // 10**6, "")
-
-
-class PreparingProgress:
-    """A bar for each step of preparing a model. Close it in case a step is interrupted."""
-
-    def __init__(self) -> None:
-        self._progress: _MegabyteProgress | None = None
+class _Display:
+    def __init__(self, is_terminal: bool) -> None:
+        self._is_terminal = is_terminal
+        self._interval = _DRAW_SECONDS if is_terminal else _LOG_SECONDS
+        # From the outermost. Weak, since Ctrl-C may keep a step from telling its end.
+        self._steps: WeakKeyDictionary[Step, Clock] = WeakKeyDictionary()
+        self._shown_at = time.perf_counter()
+        self._ticker: threading.Timer | None = None
 
     def update(self, step: Step) -> None:
-        done, total = step.done, step.total or 0
-        if step.unit != BYTES or not total:
-            return
-        if self._progress is None and total >= _QUICK_BYTES:
-            self._progress = _MegabyteProgress(step.name, "MB", 0, total // 10**6)
-        if self._progress is not None:
-            self._progress.update(done)
-        if step.is_over:
-            self.close()
+        with _lock:
+            now = time.perf_counter()
+            if step.is_over:
+                self._steps.pop(step, None)
+            else:
+                if not self._steps and now - self._shown_at > 2 * self._interval:
+                    self._shown_at = now  # The user was typing, or reading an answer.
+                if step not in self._steps:
+                    self._steps[step] = Clock(now)
+                self._steps[step].record(step, now)
+            if not self._steps:
+                with erased():  # Results come next, on the same terminal.
+                    return
+            if now - self._shown_at >= self._interval:
+                self._show(now)
+            self._tick_later()
 
     def close(self) -> None:
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
+        with erased():
+            self._steps.clear()
+            if self._ticker is not None:
+                self._ticker.cancel()
+
+    def _tick_later(self) -> None:
+        """An import or a kernel reports nothing for seconds. No thread wakes between steps."""
+        if self._ticker is None and self._steps:
+            wait = self._shown_at + self._interval - time.perf_counter()
+            self._ticker = threading.Timer(max(wait, 0.05), self._tick)
+            self._ticker.daemon = True
+            self._ticker.start()
+
+    def _tick(self) -> None:
+        with _lock:
+            self._ticker = None
+            if (now := time.perf_counter()) - self._shown_at >= self._interval:
+                self._show(now)
+            self._tick_later()
+
+    def _show(self, now: float) -> None:
+        self._shown_at = now
+        steps = list(self._steps.items())
+        with suppress(OSError):  # A terminal that has gone is no reason to stop the work.
+            if steps and self._is_terminal:
+                _draw(_line(steps, now, _columns()))
+            elif any(step.total for step, _ in steps):
+                print(_line(steps, now, None), file=sys.stderr, flush=True)
 
 
-class SessionProgress:
-    """A bar for each of a session's prefills. Close it in case one is interrupted."""
+def _line(steps: list[tuple[Step, Clock]], now: float, columns: int | None) -> str:
+    """The outermost step that has a total, then the innermost. With no columns, no bar."""
+    step, clock = next((pair for pair in steps if pair[0].total), steps[-1])
+    left, inner = clock.remaining(step, now), steps[-1][0]
+    parts = [_count(step), step.remark]
+    if left is None:
+        parts.append(f"{timedelta(seconds=int(now - clock.began))} so far")
+    else:
+        parts.append(f"{timedelta(seconds=round(left))} left")
+    text = ", ".join(filter(None, parts))
+    if inner is not step:
+        text += f" | {inner.name} {_count(inner)}".rstrip()
+    room = min((columns or 0) - len(step.name) - len(text) - 4, _BAR_WIDTH)
+    if step.total and room >= _BAR_WIDTH // 4:
+        filled = room * min(step.done, step.total) // step.total
+        line = f"{step.name} [{'#' * filled:-<{room}}] {text}"
+    else:
+        line = f"{step.name}: {text}"
+    return "".join(c if c.isprintable() else "?" for c in line)[:columns]
 
-    def __init__(self) -> None:
-        self._progress: ReadingProgress | None = None
 
-    def update(self, done: int, total: int) -> None:
-        if self._progress is not None:
-            self._progress.update(done)
-        elif total - done > _QUICK_TOKENS:
-            self._progress = ReadingProgress(total, start=done)
-        if done == total:
-            self.close()
+def _count(step: Step) -> str:
+    if not step.total:
+        return ""
+    if step.unit == BYTES:
+        return f"{format_size(step.done)}/{format_size(step.total)}"
+    return f"{step.done}/{step.total} {step.unit}" if step.unit else f"{step.done / step.total:.0%}"
 
-    def close(self) -> None:
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
+
+def _columns() -> int:
+    """One less than the terminal has, since a full line would wrap."""
+    try:
+        return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+    except (OSError, ValueError):
+        return 79
+
+
+def _draw(line: str) -> None:
+    """Needs only a carriage return, which every system's terminal obeys."""
+    global _drawn
+    padded, _drawn = line.ljust(_drawn), len(line)
+    print(f"\r{padded}\r", end="", file=sys.stderr, flush=True)

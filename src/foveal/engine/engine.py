@@ -18,6 +18,7 @@ from foveal.engine.tokens import CHUNK_TOKENS
 from foveal.host.budget import BudgetError
 from foveal.host.native import lib
 from foveal.models.base import Model, Span
+from foveal.progress import Step
 from foveal.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS_WITHOUT_WINDOW = 2**17  # So that an answer ends on a model that has no window.
@@ -71,13 +72,23 @@ class Engine:
         self.end_all(RuntimeError("a later stream has taken the engine"))
         deltas: deque[Delta] = deque()
         ends: list[Exception | None] = []
-        handle = RequestHandle(deltas.append, ends.append, on_progress, usage or Usage())
+        reading = Step("Reading", unit="tokens", deepens=True)
+
+        def report(done: int, total: int) -> None:
+            reading.update(done, total)
+            on_progress(done, total)
+
+        handle = RequestHandle(deltas.append, ends.append, report, usage or Usage())
         state = self.submit(request, handle)
         try:
-            while not ends:
-                self.step()
-                while deltas:
+            with reading:
+                while not ends and not deltas:
+                    self.step()
+            while deltas or not ends:
+                if deltas:
                     yield deltas.popleft()
+                else:
+                    self.step()
         finally:
             self.end(state)
         if ends[0] is not None:

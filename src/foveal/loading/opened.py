@@ -15,6 +15,7 @@ from foveal.loading.prepared.model import PreparedModel
 from foveal.loading.source import changed_error
 from foveal.loading.weight_choice import choose_weights
 from foveal.models.base import Model
+from foveal.progress import Step
 from foveal.settings import check_threshold
 from foveal.text.chat import prompt_pieces
 from foveal.text.checks import check_chat, texts_of
@@ -41,7 +42,11 @@ def open_model(name: str, weights: str) -> "OpenedModel":
 
     If an earlier run has prepared it, this imports neither torch nor transformers.
     """
-    weights = choose_weights(name, weights)
+    with Step(f"Opening {name}"):
+        return _open(name, choose_weights(name, weights))
+
+
+def _open(name: str, weights: str) -> "OpenedModel":
     if gguf := GgufSource.of(name):
         gguf.fetch(name)
     origin = Origin.of(name, weights)
@@ -53,7 +58,8 @@ def open_model(name: str, weights: str) -> "OpenedModel":
 
         with explained(name):
             read_supported(gguf.paths())
-    from foveal.loading.cold_start import ColdStart
+    with Step("Importing PyTorch"):
+        from foveal.loading.cold_start import ColdStart
 
     origin = origin.now()  # That import took seconds, for torch and transformers.
     return OpenedModel(origin, ColdStart(origin))
@@ -124,7 +130,13 @@ class OpenedModel:
         modules: whether the caller needs a `TransformersModel`, to look inside its modules
         """
         check_threshold(threshold)
-        threshold = float(threshold)  # A fingerprint tells 0 from 0.0.
+        with Step(f"Loading {self.name}"):
+            # A fingerprint tells 0 from 0.0.
+            return self._load(float(threshold), memory, folder, modules)
+
+    def _load(
+        self, threshold: float, memory: int | None, folder: Path | None, modules: bool
+    ) -> tuple[Model, GenerationSettings]:
         if modules and isinstance(self._start, PreparedModel):
             from foveal.loading.cold_start import ColdStart
 

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from foveal import progress
 from foveal.cache.base import ModelCache
 from foveal.engine.store.folder import Folder, Segment
 from foveal.engine.store.match import PrefixMatch, Step
@@ -99,14 +100,17 @@ class PrefixStore:
             steps = match.steps
         if steps[0].segment.start < kept:
             return True
-        for step in steps:
-            try:
-                self._load_step(step, cache)
-            except (BudgetError, lib.RowsError):  # This segment is not to blame.
-                raise
-            except FovealError as error:
-                self._discard(match, step.segment, error)
-                return False
+        start, stop = steps[0].segment.start, steps[-1].reach
+        with progress.Step("Restoring what was read before", stop - start, "tokens") as restoring:
+            for step in steps:
+                try:
+                    self._load_step(step, cache)
+                except (BudgetError, lib.RowsError):  # This segment is not to blame.
+                    raise
+                except FovealError as error:
+                    self._discard(match, step.segment, error)
+                    return False
+                restoring.update(step.reach - start)
         return True
 
     def _load_step(self, step: Step, cache: ModelCache) -> None:

@@ -19,6 +19,7 @@ from foveal.host.memory import allocate
 from foveal.host.threads import thread_count
 from foveal.loading.opened import OpenedModel, open_model
 from foveal.models.native import NativeModel
+from foveal.progress import Step
 from foveal.tools.bench.engine_runner import EngineRunner
 from foveal.tools.bench.workers import Runner, Worker
 from foveal.tools.harness import Decoding
@@ -97,7 +98,6 @@ def race(
     entrants: Entrants,
     ids: Sequence[int],
     lengths: Sequence[int],
-    on_chunk: Callable[[int], None] = lambda done: None,
 ) -> Iterator[Timing]:
     """Yields every engine's timing at each length, from the shortest."""
     memory = allocate((_BANDWIDTH_BYTES,), "uint8")
@@ -107,19 +107,17 @@ def race(
         prefill: dict[Worker, float] = {}
         done = 0
         for length in sorted(set(lengths)):
-            while done < length:
-                done = min((done // CHUNK_TOKENS + 1) * CHUNK_TOKENS, length)
-                for worker in workers:
-                    if worker.is_incremental or done == length:
-                        prefill[worker] = worker.call("prefill", ids[:done])
-                on_chunk(done)
+            _prefill(workers, ids[:length], done, prefill)
+            done = length
             rounds: dict[Worker, list[Decoding]] = {worker: [] for worker in workers}
             reads = []
-            for _ in range(DECODE_ROUNDS):
-                for worker in workers:
-                    token = ids[length % len(ids)]
-                    rounds[worker].append(worker.call("decode", token, DECODE_TOKENS))
-                reads.append(min(_read_seconds(memory) for _ in range(3)))
+            with Step(f"Decoding after {length} tokens", DECODE_ROUNDS, "rounds") as step:
+                for _ in range(DECODE_ROUNDS):
+                    for worker in workers:
+                        token = ids[length % len(ids)]
+                        rounds[worker].append(worker.call("decode", token, DECODE_TOKENS))
+                    reads.append(min(_read_seconds(memory) for _ in range(3)))
+                    step.advance()
             for worker in workers:
                 cache = worker.call("cache_bytes")
                 yield Timing(
@@ -132,6 +130,24 @@ def race(
                     bytes_read_per_token=rounds[worker][0].bytes_read,
                     bandwidth=_BANDWIDTH_BYTES / statistics.median(reads),
                 )
+
+
+def _prefill(
+    workers: Sequence[Worker], ids: Sequence[int], start: int, seconds: dict[Worker, float]
+) -> None:
+    """Takes every engine on from `start` tokens, and updates its `seconds` for all of them."""
+    with Step("Prefilling", len(ids), "tokens", start, deepens=True) as step:
+        while step.done < len(ids):
+            done = min((step.done // CHUNK_TOKENS + 1) * CHUNK_TOKENS, len(ids))
+            for worker in workers:
+                if worker.is_incremental:
+                    seconds[worker] = worker.call("prefill", ids[:done])
+            step.update(done)
+    for worker in workers:
+        if not worker.is_incremental:  # One pass, which only the last length's can foretell.
+            guess = seconds[worker] * len(ids) / start if start else None
+            with Step(f"Prefilling {len(ids)} tokens with {worker.name}", seconds_left=guess):
+                seconds[worker] = worker.call("prefill", ids)
 
 
 def _read_seconds(memory: Array) -> float:

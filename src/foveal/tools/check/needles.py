@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from foveal.documents.document import Document
 from foveal.engine.tokens import common_prefix
 from foveal.errors import FovealError
+from foveal.progress import Step
 from foveal.session.prompt import build_prompt, shortened
 from foveal.text.tokenizer import Tokenizer
 from foveal.tools.harness import Harness
@@ -63,3 +64,12 @@ def fitted(
 
 def is_found(harness: Harness, needle: Needle) -> bool:
     return needle.code in harness.answer(needle.prompt, ANSWER_TOKENS)
+
+
+def find_all(harness: Harness, needles: list[Needle]) -> list[bool]:
+    found = []
+    with Step("Asking for the planted facts", len(needles), "facts") as step:
+        for needle in needles:
+            found.append(is_found(harness, needle))
+            step.advance()
+    return found

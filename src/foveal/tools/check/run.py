@@ -2,8 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,13 +23,11 @@ from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.ops.audit import Audit
 from foveal.ops.index import KVIndex
-from foveal.tools.check.needles import fitted, is_found, plant
+from foveal.progress import Step
+from foveal.tools.check.needles import find_all, fitted, plant
 from foveal.tools.harness import Harness, warn_if_converted
 
 POSITIONS = 1024  # How many are compared: all of a long text's logits would not fit in memory.
-
-# Takes a pass's name and its total tokens. Yields a function to call with the tokens done so far.
-Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
 @dataclass(frozen=True)
@@ -74,11 +71,6 @@ def drift(ours: Tensor, theirs: Tensor) -> Drift:
     return Drift(float(each.mean()), float(each.quantile(0.99)), float(agreement))
 
 
-@contextmanager
-def _silent(name: str, total: int) -> Iterator[Callable[[int], None]]:
-    yield lambda done: None
-
-
 def check(
     name: str,
     document: Document,
@@ -86,7 +78,6 @@ def check(
     weights: str,
     threshold: float,
     max_tokens: int | None = None,
-    progress: Progress = _silent,
 ) -> Report:
     """Prefills the whole text under each set-up, with one model in memory at a time.
 
@@ -109,11 +100,11 @@ def check(
     def logits(label: str, harness: Harness) -> Tensor:
         """[positions, vocab_size]"""
         kept = []
-        with progress(label, len(ids)) as update:
+        with Step(f"Reading with {label}", len(ids), "tokens", deepens=True) as step:
             for start, chunk in harness.logits(ids):
                 stop = start + len(chunk)
                 kept.append(chunk[positions[(positions >= start) & (positions < stop)] - start])
-                update(stop)
+                step.update(stop)
         return torch.from_numpy(np.concatenate(kept))
 
     module = checkpoint.plain_model()
@@ -122,7 +113,7 @@ def check(
     complete_stop_tokens(module, checkpoint.tokenizer())
     harness = harness_of(module)
     expected = logits("the unmodified model", harness)
-    dense_found = [is_found(harness, needle) for needle in needles]
+    dense_found = find_all(harness, needles)
 
     harness, audit = harness_of(enable(module, threshold=threshold)), Audit(threshold)
     reasons = [layer.reason for layer in status(module).layers]
@@ -145,7 +136,7 @@ def check(
             opened = open_model(name, weights)  # Finds the model that was just prepared.
             harness = Harness(opened, *opened.load(threshold))
     combined = drift(logits("both", harness), expected)
-    found, stats = [is_found(harness, needle) for needle in needles], harness.model.stats
+    found, stats = find_all(harness, needles), harness.model.stats
     return Report(
         tokens=len(ids),
         positions=len(positions),

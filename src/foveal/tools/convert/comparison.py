@@ -19,9 +19,9 @@ from foveal.hf.native.config import head_size
 from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.loading.weights import make_fast
+from foveal.progress import Step
 from foveal.settings import DEFAULT_THRESHOLD
-from foveal.tools.check.needles import fitted, is_found, plant
-from foveal.tools.check.run import Progress
+from foveal.tools.check.needles import find_all, fitted, plant
 from foveal.tools.convert.run import Conversion
 from foveal.tools.harness import Harness
 
@@ -71,7 +71,7 @@ class Comparison:
         return lines
 
 
-def compare(conversion: Conversion, tokens: int, weights: str, progress: Progress) -> Comparison:
+def compare(conversion: Conversion, tokens: int, weights: str) -> Comparison:
     """Measures on held-out text, in contexts of up to `tokens`. It holds one model at a time."""
     source, recipe, corpus = conversion.source, conversion.recipe, conversion.corpus
     original = open_model(source.name, weights)
@@ -81,14 +81,15 @@ def compare(conversion: Conversion, tokens: int, weights: str, progress: Progres
     context, needles = plant(tokenizer, fitted(text, tokenizer, context_length)[0])
 
     def measure(name: str, harness: Harness) -> Figures:
-        with progress(name, passages.numel() + len(context)) as update:
-            perplexity = _perplexity(harness, passages, update)
+        with Step(f"Scoring {name}", passages.numel(), "tokens") as scoring:
+            perplexity = _perplexity(harness, passages, scoring.update)
+        with Step(f"Timing {name}"):
             harness.engine.pool.clear()
             start = time.perf_counter()
             harness.prefill(context)
             seconds, size = time.perf_counter() - start, harness.cache_bytes()
             step = harness.decode([*context, context[-1]], _DECODE_TOKENS).seconds
-            found = sum(is_found(harness, needle) for needle in needles)
+            found = sum(find_all(harness, needles))
         del harness
         gc.collect()
         return Figures(perplexity, found, size, len(context) / seconds, 1 / step)

@@ -1,7 +1,7 @@
 """Reads a document once under a capture, and measures what the model did."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from foveal import probe
@@ -30,7 +30,6 @@ def inspect(
     max_tokens: int | None = None,
     max_new_tokens: int | None = None,
     samples: int,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> tuple[Report, str]:
     """Also returns the text that was read, which the report's places refer to."""
     tokenizer = opened.tokenizer
@@ -52,7 +51,7 @@ def inspect(
 
     def respond() -> tuple[list[int], FinishReason | None]:
         greedy = engine.settings.sampling(prompt, limit, temperature=0, seed=None)
-        deltas = list(engine.stream(Request([prompt], greedy, max_new_tokens), None, on_progress))
+        deltas = list(engine.stream(Request([prompt], greedy, max_new_tokens)))
         return [token for delta in deltas for token in delta.tokens], deltas[-1].finish_reason
 
     # LongRoPE reads a text again when it turns long, and a capture follows one reading.
@@ -63,9 +62,7 @@ def inspect(
         if question and not answer:
             answer, reason = respond()
         else:
-            list(
-                engine.stream(Request([prompt + answer[:-1]], max_new_tokens=0), None, on_progress)
-            )
+            list(engine.stream(Request([prompt + answer[:-1]], max_new_tokens=0)))
 
     reply = None
     if question and reason:
