@@ -23,6 +23,9 @@ RESULTS = Format("foveal-results", 2)  # Each line that `foveal batch` writes.
 # Only a cache, which each release prepares again. Between releases, raise the version whenever the
 # same source would be prepared differently.
 PREPARED = Format("foveal-prepared", 3)
+# The index of documents, a cache too. Raise the version whenever the same file would be read, split
+# or embedded differently.
+LIBRARY = Format("foveal-library", 1)
 
 # A converted model's configuration has this field, which holds the recipe. It also keeps other
 # models' caches from loading.

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ignore
@@ -14,10 +14,11 @@ from foveal.documents.secrets import is_secret_name
 _CATCH_ALL = re.compile(r"(?m)^(?!!)(\S*/)?\*+\s*$")
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, is_excluded: Callable[[Path], bool] = lambda path: False) -> list[Path]:
     """Relative paths in order of name. Links and secrets that are left out get a warning."""
     root = folder.resolve()
     listed = {path for path in _listed(root) if not any(p.startswith(".") for p in path.parts)}
+    listed = {path for path in listed if not is_excluded(path)}
     files, secrets, links = list[Path](), list[Path](), list[Path]()
     for path in sorted(listed):
         target = Path(os.path.realpath(root / path))

@@ -9,6 +9,7 @@ import resource
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
 from typing import IO, Any
 
 from foveal.documents.kinds import Kind
@@ -19,7 +20,12 @@ from foveal.errors import FovealError
 
 
 def read_isolated(
-    label: str, file: IO[bytes], kind: Kind, encoding: str | None, seconds: float | None = None
+    label: str,
+    file: IO[bytes],
+    kind: Kind,
+    encoding: str | None,
+    seconds: float | None,
+    warn: Callable[[str], None],
 ) -> str | list[str]:
     """Returns the text of a regular file, or that of each page if it has pages."""
     seconds = MAX_SECONDS if seconds is None else seconds
@@ -47,7 +53,7 @@ def read_isolated(
     if reply["text"] is None:
         raise TooLargeError(label)
     for message in reply["warnings"]:
-        warnings.warn(message, stacklevel=1)
+        warn(message)
     text: str | list[str] = reply["text"]
     return text
 

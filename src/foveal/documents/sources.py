@@ -4,30 +4,24 @@ What only folders and other formats need is imported on use, so that a text file
 """
 
 import os
-import stat
 import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
-from foveal.documents.document import Document, check_text, paged
-from foveal.documents.kinds import SAMPLE, kind_of
-from foveal.documents.limits import MAX_CONTAINER, MAX_TEXT, NoTextError, TooLargeError
-from foveal.documents.text import (
-    check_encoding,
-    check_is_text,
-    decode,
-    with_newlines,
-    without_pictures,
-)
+from foveal.documents.document import Document, check_text
+from foveal.documents.exclusion import Exclusion
+from foveal.documents.files import contents_of, explained, read_file
+from foveal.documents.limits import MAX_TEXT, TooLargeError
+from foveal.documents.page_ranges import PageRanges
+from foveal.documents.store import Store
+from foveal.documents.text import check_encoding, with_newlines
 from foveal.errors import FovealError
+from foveal.progress import BYTES, Step
 
 STDIN: Literal[0] = 0
-_MARKDOWN_SUFFIXES = {".md", ".markdown", ".mdx", ".qmd", ".rmd", ""}
-_ARCHIVE_SUFFIXES = {".zip", ".jar", ".whl", ".npz", ".pt", ".pth", ".ckpt", ".bin", ".keras"}
 
 Source = str | os.PathLike[str] | Document
 
@@ -36,35 +30,49 @@ def read_documents(
     sources: Iterable[Source | Literal[0]],
     encoding: str | None = None,
     leave_out: Callable[[Path], bool] = lambda path: False,
+    *,
+    exclude: str | Sequence[str] = (),
+    pages: str | Sequence[str] | None = None,
+    cache: Path | None = None,
 ) -> list[Document]:
     """Returns one document for each file, in the order given.
 
     `encoding` applies to text files with no byte order mark. A file inside a folder is skipped if
-    `leave_out` returns True for it.
+    `leave_out` returns True for it. docs/documents.md describes `exclude` and `pages`. `cache` is
+    Foveal's folder, where text that was slow to read is kept.
     """
     if encoding is not None:
         check_encoding(encoding)
+    exclusion, ranges = Exclusion(exclude), PageRanges(pages)
     sources = list(sources)
     names = _names([Path(source) for source in sources if isinstance(source, str | os.PathLike)])
-    documents, size = [], 0
-    for source in sources:
-        found: Iterable[Document]
+
+    def read(source: Source | Literal[0], store: Store) -> Iterable[Document]:
         if isinstance(source, Document):
-            found = [_checked(source)]
-        elif source == STDIN:
-            with _explained("standard input"), open(STDIN, "rb", closefd=False) as file:
-                found = [_document("stdin", _text("standard input", file, encoding))]
-        elif not os.fspath(source):
+            return [_checked(source)]
+        if source == STDIN:
+            with explained("standard input"), open(STDIN, "rb", closefd=False) as file:
+                return [contents_of("standard input", file, encoding).document("stdin")]
+        if not os.fspath(source):
             raise FovealError("a document's path is empty")
-        elif os.path.isdir(source):  # noqa: PTH112 (never raises)
-            found = _folder(Path(source), names[Path(source)], encoding, leave_out)
-        else:
-            found = [_document(names[Path(source)], _file(Path(source), encoding))]
-        for document in found:
-            if (size := size + len(document.text)) > MAX_TEXT:
-                raise TooLargeError("the input")
-            documents.append(document)
-    return documents
+        path = Path(source)
+        if os.path.isdir(path):  # noqa: PTH112 (never raises)
+            return _folder(path, names[path], encoding, leave_out, exclusion, store)
+        if exclusion.has_file(path):
+            return []
+        return [read_file(path, encoding, store).document(names[path])]
+
+    documents, size = [], 0
+    with Store(cache) as store:
+        for source in sources:
+            for document in read(source, store):
+                if (size := size + len(document.text)) > MAX_TEXT:
+                    raise TooLargeError("the input")
+                documents.append(document)
+    if sources and not documents:
+        raise FovealError("every file is excluded")
+    exclusion.warn_unused()
+    return ranges.apply(documents)
 
 
 def read_bytes(name: str, data: bytes, seconds: float) -> Document:
@@ -72,17 +80,18 @@ def read_bytes(name: str, data: bytes, seconds: float) -> Document:
 
     `name` labels it and gives its suffix. It is never opened.
     """
-    with _explained(name), tempfile.TemporaryFile() as file:
+    with explained(name), tempfile.TemporaryFile() as file:
         file.write(data)
         file.seek(0)
-        return _document(name, _text(name, file, None, Path(name).suffix.lower(), seconds=seconds))
+        suffix = Path(name).suffix.lower()
+        return contents_of(name, file, None, suffix, seconds=seconds).document(name)
 
 
 def _names(paths: Sequence[Path]) -> dict[Path, str]:
     """Names each path by its last part, plus as many parent folders as make the name unique."""
     parts = {}
     for path in paths:
-        with _explained(str(path)):
+        with explained(str(path)):
             whole = os.path.isdir(path)  # noqa: PTH112 (never raises)
             real = Path(os.path.realpath(path if whole else path.parent))
         parts[path] = (real if whole else real / path.name).parts[1:]
@@ -105,117 +114,46 @@ def _checked(document: Document) -> Document:
 
 
 def _folder(
-    folder: Path, name: str, encoding: str | None, leave_out: Callable[[Path], bool]
+    folder: Path,
+    name: str,
+    encoding: str | None,
+    leave_out: Callable[[Path], bool],
+    exclusion: Exclusion,
+    store: Store,
 ) -> Iterator[Document]:
     """Yields a document for each file that holds text, without its keys and passwords."""
     from foveal.documents.folders import files_in, warn_skipped
-    from foveal.documents.secrets import has_private_key, without_secrets
 
-    count, binary, keys, blanked = 0, [], [], []
-    with _explained(str(folder)):
-        for path in files_in(folder):
-            if leave_out(folder / path):
-                continue
+    count, losses = 0, defaultdict[str | None, list[Path]](list)
+    with explained(str(folder)), Step(f"Reading {name}", unit=BYTES) as step:
+        listed = files_in(folder, exclusion.within(folder))
+        sizes = {path: _size(folder / path) for path in listed if not leave_out(folder / path)}
+        step.update(0, sum(sizes.values()))
+        for path, size in sizes.items():
             try:
-                text = _file(folder / path, encoding, in_folder=True)
+                contents = read_file(folder / path, encoding, store, in_folder=True)
             except TooLargeError:
                 raise
-            except NoTextError:
-                if (folder / path).stat().st_size > 2:  # More than a line end.
-                    binary.append(path)
-                continue
             except FovealError as error:
                 warnings.warn(f"skipped a file: {error}", stacklevel=1)
                 continue
-            parts = [text] if isinstance(text, str) else text
-            if any(map(has_private_key, parts)):
-                keys.append(path)
-                continue
-            if (safe := [without_secrets(path, part) for part in parts]) != parts:
-                blanked.append(path)
-            count += 1
-            yield _document((name / path).as_posix(), safe[0] if isinstance(text, str) else safe)
-    warn_skipped("private keys", folder, keys)
-    warn_skipped("the passwords and tokens of files", folder, blanked)
+            finally:
+                step.advance(size)
+            if size > 2:  # More than a line end.
+                losses[contents.loss].append(path)
+            if contents.text:
+                count += 1
+                yield contents.document((name / path).as_posix())
+    warn_skipped("private keys", folder, losses["key"])
+    warn_skipped("the passwords and tokens of files", folder, losses["passwords"])
     if not count:
-        raise FovealError(f"{folder} holds no text, other than in hidden, ignored or secret files")
-    warn_skipped("what is not text", folder, binary)
+        kinds = f"hidden, ignored{', excluded' if exclusion.patterns else ''} or secret"
+        raise FovealError(f"{folder} holds no text, other than in {kinds} files")
+    warn_skipped("what is not text", folder, losses["no text"])
 
 
-def _document(name: str, text: str | list[str]) -> Document:
-    def valid(text: str) -> str:
-        return with_newlines(text).encode(errors="replace").decode()
-
-    if isinstance(text, str):
-        return Document(valid(name), valid(text))
-    return paged(valid(name), [valid(page) for page in text])
-
-
-def _file(path: Path, encoding: str | None, in_folder: bool = False) -> str | list[str]:
-    with _explained(str(path)), path.open("rb") as file:
-        return _text(str(path), file, encoding, path.suffix.lower(), in_folder)
-
-
-def _text(
-    label: str,
-    file: IO[bytes],
-    encoding: str | None,
-    suffix: str = "",
-    in_folder: bool = False,
-    seconds: float | None = None,
-) -> str | list[str]:
-    """A file's text, or that of each page if it has pages."""
-    # Look before reading it all: a model file given by mistake runs to gigabytes.
-    start = file.read(SAMPLE)
-    kind = kind_of(start, suffix, in_folder) if start.strip() or len(start) == SAMPLE else "text"
-    if in_folder and kind == "Office" and suffix in _ARCHIVE_SUFFIXES:
-        raise NoTextError(label)
-    if kind == "text" and len(start) == SAMPLE and (encoding is None or in_folder):
-        check_is_text(label, start)
-    text: str | list[str]
-    with _whole(label, start, file, MAX_TEXT if kind == "text" else MAX_CONTAINER) as whole:
-        # Guessing a long text's encoding can neither be cut short nor let other threads run.
-        if kind == "text" and (seconds is None or len(start) < SAMPLE):
-            text = decode(label, whole.read(), encoding)
-        else:
-            from foveal.documents.isolation import read_isolated
-
-            text = read_isolated(label, whole, kind, encoding, seconds)
-    if kind == "text" and suffix in _MARKDOWN_SUFFIXES and isinstance(text, str):
-        text = without_pictures(text)
-    if not any(part.strip() for part in ([text] if isinstance(text, str) else text)):
-        raise NoTextError(f"{label} is empty")
-    return text
-
-
-@contextmanager
-def _whole(label: str, start: bytes, file: IO[bytes], limit: int) -> Iterator[IO[bytes]]:
-    """Yields the file rewound, or a copy of a pipe, and raises if it is over `limit` bytes.
-
-    `start` holds the bytes that were already read from it.
-    """
-    info = os.fstat(file.fileno())
-    if stat.S_ISREG(info.st_mode) and info.st_size and file.tell() == len(start):
-        if info.st_size > limit:
-            raise TooLargeError(label, limit)
-        file.seek(0)
-        yield file
-        return
-    with tempfile.SpooledTemporaryFile(MAX_TEXT) as copy:  # Of a pipe.
-        while start:
-            copy.write(start)
-            if copy.tell() > limit:
-                raise TooLargeError(label, limit)
-            start = file.read(SAMPLE)
-        copy.seek(0)
-        yield copy
-
-
-@contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _size(path: Path) -> int:
     try:
-        yield
-    except FileNotFoundError as error:
-        raise FovealError(f"{error.filename or label}: no such file") from None
-    except OSError as error:
-        raise FovealError(f"cannot read {error.filename or label}: {error.strerror}") from None
+        return path.stat().st_size
+    except OSError:  # Reading it will say why.
+        return 0

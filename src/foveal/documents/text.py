@@ -4,6 +4,7 @@ import codecs
 import re
 import unicodedata
 import warnings
+from collections.abc import Callable
 
 from foveal.documents.limits import NoTextError
 from foveal.errors import FovealError
@@ -59,7 +60,12 @@ def _detect(label: str, data: bytes) -> tuple[str, bool]:
     return name, not is_sure
 
 
-def decode(label: str, data: bytes, encoding: str | None = None) -> str:
+def decode(
+    label: str,
+    data: bytes,
+    encoding: str | None = None,
+    warn: Callable[[str], None] = warnings.warn,
+) -> str:
     """Returns the text, with line feeds as line ends. A byte order mark overrules `encoding`."""
     guessed = False
     if encoding is None or data.startswith(_BYTE_ORDER_MARKS):
@@ -75,7 +81,7 @@ def decode(label: str, data: bytes, encoding: str | None = None) -> str:
     if "\0" in text:
         raise _binary(label, data)
     if guessed:
-        warnings.warn(f"reading {label} as {encoding}; --encoding overrides that", stacklevel=1)
+        warn(f"reading {label} as {encoding}; --encoding overrides that")
     if codecs.lookup(encoding).name == "cp1258":  # It writes tone marks apart from their letters.
         text = unicodedata.normalize("NFC", text)
     return with_newlines(text)

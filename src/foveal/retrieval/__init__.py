@@ -1,0 +1,1 @@
+"""Choosing the passages of documents that bear on a question. docs/library.md says how."""
