@@ -1,11 +1,10 @@
 cmake_minimum_required(VERSION 3.18...3.31)
-project(foveal LANGUAGES NONE)
+project(foveal LANGUAGES CXX)
 
-# Before the search for a compiler, whose failure would hide this. Foveal needs POSIX.
-if(WIN32)
-  message(FATAL_ERROR "Foveal does not run on Windows: install it in WSL.")
+# The kernels use vector extensions and inline assembly, which Microsoft's compiler lacks.
+if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
+  message(FATAL_ERROR "Foveal needs clang on Windows: add \"C++ Clang tools\" to Visual Studio.")
 endif()
-enable_language(CXX)
 
 set(FOVEAL_SANITIZE "" CACHE STRING "The sanitizer to build with: address or thread")
 option(FOVEAL_WERROR "Treat warnings as errors, and so an instruction set that is left out" OFF)
@@ -25,10 +24,27 @@ if(FOVEAL_SANITIZE)
   add_link_options(-fsanitize=${FOVEAL_SANITIZE})
 endif()
 
+# Rewrites a list of GCC's flags for clang-cl, which would ignore some and misread others.
+function(foveal_spell_flags list)
+  if(MSVC)
+    list(TRANSFORM ${list} PREPEND /clang:)
+    set(${list} ${${list}} PARENT_SCOPE)
+  endif()
+endfunction()
+
 # The error bounds assume IEEE arithmetic, with no multiply fused unless the source says so.
 set(FOVEAL_FLAGS -Wall -Wextra -Wno-psabi -fno-fast-math -ffp-contract=off -fno-math-errno)
 if(FOVEAL_WERROR)
   list(APPEND FOVEAL_FLAGS -Werror)
+endif()
+if(MSVC)  # Compile as clang does elsewhere.
+  list(APPEND FOVEAL_FLAGS -O3 -fstrict-aliasing -fno-delayed-template-parsing)
+endif()
+foveal_spell_flags(FOVEAL_FLAGS)
+if(WIN32)
+  # Without the last, std::mutex crashes if another module has loaded an older C++ library.
+  add_compile_definitions(_USE_MATH_DEFINES _CRT_SECURE_NO_WARNINGS
+                          _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
 endif()
 
 # Everything but the bindings.
@@ -36,7 +52,9 @@ file(GLOB FOVEAL_SOURCES CONFIGURE_DEPENDS native/*.cpp)
 add_library(core STATIC ${FOVEAL_SOURCES} native/rounding/rounding.cpp)
 target_include_directories(core PUBLIC native)
 target_compile_options(core PUBLIC ${FOVEAL_FLAGS})
-target_link_libraries(core PUBLIC -pthread)
+if(NOT WIN32)
+  target_link_libraries(core PUBLIC -pthread)
+endif()
 
 # Compiles files of native/kernels for one instruction set; further arguments are its flags.
 # A target that adds a matrix unit to another is named BASE+NAME.
@@ -46,8 +64,10 @@ function(foveal_add_target names sources)
   list(GET names -1 name)
   string(TOUPPER ${name} upper)
   string(TOUPPER ${base} upper_base)
-  if(ARGN)
-    list(JOIN ARGN " " flags)
+  set(options ${ARGN})
+  foveal_spell_flags(options)
+  if(options)
+    list(JOIN options " " flags)
     check_cxx_compiler_flag("${flags}" FOVEAL_COMPILES_${upper})
     if(NOT FOVEAL_COMPILES_${upper} AND FOVEAL_WERROR)
       message(FATAL_ERROR "The ${name} kernels need a compiler that takes ${flags}")
@@ -62,7 +82,7 @@ function(foveal_add_target names sources)
   endif()
   add_library(kernels_${name} OBJECT ${sources})
   target_include_directories(kernels_${name} PRIVATE native)
-  target_compile_options(kernels_${name} PRIVATE ${FOVEAL_FLAGS} ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE ${FOVEAL_FLAGS} ${options})
   target_compile_definitions(kernels_${name} PRIVATE FOVEAL_TARGET=${name} FOVEAL_BASE=${base}
                              FOVEAL_SIMD_${upper} FOVEAL_SIMD_${upper_base})
   # Unrolling takes most of the time to compile, and these copies need not be fast.
@@ -78,14 +98,16 @@ function(foveal_add_target names sources)
 endfunction()
 
 # The compiler is asked, since CMAKE_SYSTEM_PROCESSOR names the host under CMAKE_OSX_ARCHITECTURES.
-check_cxx_symbol_exists(__x86_64__ cstddef FOVEAL_X86)
-check_cxx_symbol_exists(__aarch64__ cstddef FOVEAL_ARM)
+check_cxx_symbol_exists(__x86_64__ "" FOVEAL_X86)
+check_cxx_symbol_exists(__aarch64__ "" FOVEAL_ARM)
 
 set(products products.cpp block_products.cpp)
 foveal_add_target(portable "encoders.cpp;${products};repack.cpp")
 # Optimised in full, the portable copy of this file would be the slowest of all to compile.
 set(portable "$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_portable>")
-set_property(SOURCE native/rounding/rows.cpp PROPERTY COMPILE_OPTIONS "$<${portable}:-O1>")
+set(lightly -O1)
+foveal_spell_flags(lightly)
+set_property(SOURCE native/rounding/rows.cpp PROPERTY COMPILE_OPTIONS "$<${portable}:${lightly}>")
 if(FOVEAL_SANITIZE STREQUAL thread)
   # All kernels touch the same memory, so the others would only slow the build.
 elseif(FOVEAL_X86)

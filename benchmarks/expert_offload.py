@@ -28,7 +28,7 @@ import foveal
 from foveal.hf.packed.experts import Offload, move_experts
 from foveal.memory.experts import LruPolicy, SpAc, SpAcPolicy, offload_experts, offload_plan
 from foveal.ops.experts.slots import Integers, Policy, Slots
-from foveal.tools.bench.workers import peak_memory
+from foveal.system import peak_memory
 
 PROMPTS = {
     "quoting": "Copy out this text exactly:\n\n" + " ".join(topics["pass"].split()[9:50]),

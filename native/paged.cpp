@@ -1,13 +1,11 @@
 #include "paged.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <functional>
-#include <new>
 
 #include "dispatch.h"
 #include "pager.h"
+#include "system.h"
 #include "threads.h"
 #include "tiles.h"
 
@@ -30,7 +28,7 @@ class Stage {
   Stage(const Stage&) = delete;
 
   ~Stage() {
-    if (rows_) munmap(rows_, pages_.size() * head_bytes_);
+    if (rows_) os::unmap_memory(rows_, pages_.size() * head_bytes_);
   }
 
   Counts attend(int64_t head, Range positions) {
@@ -46,12 +44,7 @@ class Stage {
 
  private:
   void load(Pager& pager, int64_t head, int64_t blocks) {
-    if (!rows_) {
-      void* region = mmap(nullptr, pages_.size() * head_bytes_, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (region == MAP_FAILED) throw std::bad_alloc();
-      rows_ = static_cast<uint8_t*>(region);
-    }
+    if (!rows_) rows_ = static_cast<uint8_t*>(os::map_memory(pages_.size() * head_bytes_));
     for (int64_t block = 0; block < blocks; ++block) {
       pager.request_head(head, block);
       // The kernels add the head's offset within a page.

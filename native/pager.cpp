@@ -1,7 +1,6 @@
 #include "pager.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <cstring>
 
 #include "row_checksums.h"
@@ -17,7 +16,7 @@ Pager::Pager(Index& index, int64_t blocks, int64_t pages, const RowFile& spill, 
     : index_(index),
       spill_(spill),
       checksums_(checksums),
-      owner_(getpid()),
+      owner_(os::process_id()),
       row_bytes_(index.width * element_bytes(index.storage)),
       half_bytes_(kBlock * row_bytes_),
       extents_(blocks),
@@ -27,7 +26,7 @@ Pager::Pager(Index& index, int64_t blocks, int64_t pages, const RowFile& spill, 
 }
 
 void Pager::check_owner() const {
-  if (getpid() != owner_) {
+  if (os::process_id() != owner_) {
     throw RowsError(
         "a cache under a memory budget cannot be used after a fork, since both processes would "
         "write one file; save it, and load it in the new process");

@@ -4,16 +4,17 @@
 // worker finds nothing or joins the current region, and never sees a body that is gone.
 #include "pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
+
+#include "system.h"
 
 namespace foveal {
 namespace {
@@ -171,7 +172,7 @@ class Pool {
 Pool* pool = new Pool;
 
 // A forked child has none of the workers, and may have inherited a lock that is held.
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+[[maybe_unused]] const bool kRestarts = (os::after_fork([] { pool = new Pool; }), true);
 
 }  // namespace
 

@@ -6,15 +6,17 @@
 #include <stdexcept>
 #include <string>
 
+#include "system.h"
+
 namespace foveal {
 
 struct RowsError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The caller keeps the descriptor open.
+// The caller keeps the file open.
 struct RowFile {
-  int descriptor;
+  os::File handle;
   std::string name;
 };
 
@@ -24,7 +26,7 @@ struct Extent {
   int64_t keys, values, head_stride;
 };
 
-// 0, an errno, or one of these.
+// 0, the system's error, or one of these.
 using Outcome = int;
 constexpr Outcome kCutShort = -1, kAltered = -2;
 

@@ -1,14 +1,10 @@
 #include "targets.h"
 
-#if defined(FOVEAL_HAS_AVX2)
+#ifdef FOVEAL_HAS_AVX2
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#elif defined(FOVEAL_HAS_NEON) && defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(FOVEAL_HAS_NEON) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
+
+#include "system.h"
 
 #define FOVEAL_DECLARE(target)     \
   namespace target {               \
@@ -31,69 +27,43 @@ FOVEAL_DECLARE(i8mm)
 namespace {
 
 #ifdef FOVEAL_HAS_AVX2
-// The builtin also asks whether the system saves the wide registers, but older compilers give it no
-// name for F16C or AVX-VNNI.
-bool has_avx2() {
-  __builtin_cpu_init();
-  unsigned eax, ebx, ecx, edx;
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+// __builtin_cpu_supports would need a library that clang does not link on Windows.
+struct Leaf {
+  explicit Leaf(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // They stay so if the CPU has no such leaf.
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the system saves these sets of registers when it switches threads.
+bool system_saves(unsigned sets) {
+  if (!has_all(Leaf(1).ecx, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, sets);
 }
 
-[[maybe_unused]] bool has_avxvnni() {
-  unsigned eax, ebx, ecx, edx;
-  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1u << 4);
+bool has_avx2() {
+  constexpr unsigned kXmmAndYmm = 0x06;
+  return system_saves(kXmmAndYmm) && has_all(Leaf(1).ecx, bit_AVX | bit_FMA | bit_F16C) &&
+         has_all(Leaf(7).ebx, bit_AVX2);
 }
+
+[[maybe_unused]] bool has_avxvnni() { return has_avx2() && has_all(Leaf(7, 1).eax, 1u << 4); }
 
 [[maybe_unused]] bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl");
+  constexpr unsigned kMasksAndZmm = 0xE0;
+  return has_avx2() && system_saves(kMasksAndZmm) &&
+         has_all(Leaf(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-[[maybe_unused]] bool has_avx512vnni() {
-  return has_avx512() && __builtin_cpu_supports("avx512vnni");
-}
+[[maybe_unused]] bool has_avx512vnni() { return has_avx512() && has_all(Leaf(7).ecx, 1u << 11); }
 
-// Linux saves the tiles only for a process that has asked.
 [[maybe_unused]] bool has_amx() {
-#ifdef __linux__
   constexpr unsigned kTilesAndInt8 = 3u << 24;
-  constexpr long kRequestPermission = 0x1023, kTileData = 18;
-  unsigned eax, ebx, ecx, edx;
-  return has_avx512vnni() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-         (edx & kTilesAndInt8) == kTilesAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
-}
-#endif
-
-#ifdef FOVEAL_HAS_NEON
-bool has_dot_product() {
-#if defined(__APPLE__)
-  int present = 0;
-  size_t size = sizeof present;
-  // macOS 11 does not know the name, but every Mac that it runs on has the extension.
-  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
-#elif defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-  return false;
-#endif
-}
-
-[[maybe_unused]] bool has_i8mm() {
-#if defined(__APPLE__)
-  int present = 0;
-  size_t size = sizeof present;
-  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 && present;
-#elif defined(__linux__)
-  constexpr unsigned long kI8mm = 1 << 13;  // Older C libraries lack the name.
-  return has_dot_product() && (getauxval(AT_HWCAP2) & kI8mm);
-#else
-  return false;
-#endif
+  return has_avx512vnni() && has_all(Leaf(7).edx, kTilesAndInt8) && os::request_tiles();
 }
 #endif
 
@@ -120,10 +90,10 @@ std::vector<Kernels> supported_kernels() {
   if (has_avx2()) found.push_back({avx2::kEncoders, avx2::kProducts, "avx2"});
 #endif
 #ifdef FOVEAL_HAS_I8MM
-  if (has_i8mm()) found.push_back({neon::kEncoders, i8mm::kProducts, "i8mm"});
+  if (os::has_i8mm()) found.push_back({neon::kEncoders, i8mm::kProducts, "i8mm"});
 #endif
 #ifdef FOVEAL_HAS_NEON
-  if (has_dot_product()) found.push_back({neon::kEncoders, neon::kProducts, "neon"});
+  if (os::has_dot_product()) found.push_back({neon::kEncoders, neon::kProducts, "neon"});
 #endif
   found.push_back({portable::kEncoders, portable::kProducts, "portable"});
   return found;

@@ -10,7 +10,16 @@ void bind_pager(nb::module_& m) {
   nb::exception<RowsError>(m, "RowsError",
                            nb::module_::import_("foveal.errors").attr("FovealError"));
 
-  nb::class_<RowFile>(m, "RowFile").def(nb::init<int, std::string>());
+  // For Pythons without os.preadv. Returns the bytes read and the system's error, or 0.
+  m.def(
+      "read_at",
+      [](os::File file, int64_t offset, int64_t bytes, uintptr_t out) {
+        const os::Transfer moved = os::read(file, offset, bytes, at<void>(out));
+        return std::pair(moved.bytes, moved.error);
+      },
+      without_gil);
+
+  nb::class_<RowFile>(m, "RowFile").def(nb::init<os::File, std::string>());
   nb::class_<Pager>(m, "Pager")
       .def("__init__",
            [](Pager* self, Index& index, int64_t blocks, int64_t pages, const RowFile& spill,

@@ -70,7 +70,7 @@ def test_loading_never_holds_the_float_weights(tmp_path):
     tiny(hidden_size=768, intermediate_size=2048, num_hidden_layers=12).save_pretrained(tmp_path)
     code = """
 import sys, foveal.loading.checkpoint, transformers.models.llama.modeling_llama
-from foveal.tools.bench.workers import peak_memory
+from foveal.system import peak_memory
 before = peak_memory()
 foveal.load(sys.argv[1])
 print(peak_memory() - before)

@@ -244,13 +244,13 @@ def test_a_fault_is_an_error_and_passes(model, fault, hooked):
 
 
 def test_a_full_disk_leaves_the_model_as_it_was(model, monkeypatch, store):
-    def pwrite(descriptor, data, offset):
-        if offset > 10 * EXPERT:
+    def write(descriptor, data):
+        if os.fstat(descriptor).st_size > 10 * EXPERT:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(descriptor, data[:10_000], offset)
+        return real(descriptor, data[:10_000])
 
-    real, modules = os.pwrite, list(model.modules())
-    monkeypatch.setattr(os, "pwrite", pwrite)
+    real, modules = os.write, list(model.modules())
+    monkeypatch.setattr(os, "write", write)
     with pytest.raises(FovealError, match=r"No space left.*FOVEAL_CACHE_DIR"):
         offload_experts(model, "25%")
     assert list(model.modules()) == modules

@@ -8,6 +8,11 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "attention.h"
 #include "experts.h"
 
@@ -142,6 +147,9 @@ void run(Request& r) {
 }  // namespace
 
 int main(int count, char** arguments) {
+#ifdef _WIN32
+  for (FILE* stream : {stdin, stdout}) _setmode(_fileno(stream), _O_BINARY);
+#endif
   if (count == 1) {
     use_best_kernels();
     std::puts(kernels().name);

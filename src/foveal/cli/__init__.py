@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs only once it runs, for a quick start."""
 
-import errno
 import functools
 import gc
 import os
@@ -11,6 +10,7 @@ from typing import Annotated
 import typer
 
 import foveal
+from foveal import system
 from foveal.cli import cache
 from foveal.cli.ask import ask
 from foveal.cli.batch import batch
@@ -67,6 +67,7 @@ def main() -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Their work is shown as steps.
     _start_quickly()
+    system.write_utf8()
     note_once = functools.cache(note)  # Python forgets what it has shown at every `catch_warnings`.
     warnings.showwarning = lambda message, *_: note_once(f"warning: {message}")
     try:
@@ -80,10 +81,10 @@ def main() -> int:
         return 2
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:  # The reader left, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (MemoryError, OSError, RuntimeError) as error:
+        if system.is_broken_pipe(error):  # The reader left, as `head` does.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         if not _is_out_of_memory(error):
             raise
         note("error: out of memory; bound the cache with --memory, or use a shorter text")
@@ -101,4 +102,4 @@ def _is_out_of_memory(error: Exception) -> bool:
         from foveal.ops.arrays import is_out_of_memory
 
         return is_out_of_memory(error)
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return system.is_out_of_memory(error)

@@ -5,13 +5,13 @@ A small file can make a parser take gigabytes or crash, and PDFium is not safe b
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from typing import IO, Any
 
+from foveal import system
 from foveal.documents.kinds import Kind
 from foveal.documents.limits import MAX_MEMORY, MAX_SECONDS, MAX_TEXT, NoTextError, TooLargeError
 from foveal.documents.readers.dispatch import read
@@ -42,7 +42,7 @@ def read_isolated(
         raise FovealError(
             f"{label} takes over {round(seconds, 2):g} seconds to read; give a part of it"
         ) from None
-    if child.returncode < 0:  # Native code aborts when it is refused memory.
+    if system.crashed(child.returncode):  # Native code aborts when it is refused memory.
         raise too_complex(label)
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -61,11 +61,7 @@ def read_isolated(
 def _main() -> None:
     """The child: reads standard input, and prints one JSON object."""
     label, kind, encoding = json.loads(sys.argv[1])
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":  # macOS has the limit too, but counts only a heap that none uses.
-        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = MAX_MEMORY if hard == resource.RLIM_INFINITY else min(MAX_MEMORY, hard)
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    system.limit_memory(MAX_MEMORY)
     reply: dict[str, Any]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)

@@ -1,7 +1,6 @@
 """Getting memory from the operating system, and giving it back."""
 
 import ctypes
-import errno
 import math
 import mmap
 import sys
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from foveal import system
 from foveal.host.dtypes import Array, numpy_dtype
 
 Key = TypeVar("Key")
@@ -23,8 +23,9 @@ _ALWAYS_HUGE_FROM = 8 * _HUGE_PAGE  # From here on, a half-used huge page wastes
 # Linux's numbers. A kernel without huge pages, or older than 5.14, refuses them harmlessly.
 _DONTNEED, _HUGEPAGE, _NOHUGEPAGE, _POPULATE_WRITE = 4, 14, 15, 23
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None)
+    _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def allocate(shape: Sequence[int], dtype: str, *, sparse: bool = False) -> Array:
@@ -84,8 +85,8 @@ def discard(array: Array) -> None:
 
 def trim_heap() -> None:
     """Gives the heap's free pages back. glibc would keep those that lie between live blocks."""
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)
+    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def check_available(size: int) -> None:
@@ -99,20 +100,23 @@ def _from_heap(size: int) -> Array:
 
 def _from_mapping(size: int) -> Array:
     try:
-        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region = system.map_memory(size)
     except OSError as error:
-        if error.errno != errno.ENOMEM:
+        if not system.is_out_of_memory(error):
             raise
         raise MemoryError(f"cannot allocate {size / 1e6:,.1f} MB") from None
     return np.frombuffer(region, np.uint8)
 
 
 def _advise(advice: int, array: Array, unit: int = mmap.PAGESIZE) -> None:
-    """Applies to the pages of `unit` bytes that lie wholly in the array."""
-    start = -(-address(array) // unit) * unit
-    stop = (address(array) + array.nbytes) // unit * unit
-    if sys.platform == "linux" and stop > start:
-        _madvise(start, stop - start, advice)
+    _advise_span(advice, address(array), array.nbytes, unit)
+
+
+def _advise_span(advice: int, start: int, size: int, unit: int = mmap.PAGESIZE) -> None:
+    """Applies to the pages of `unit` bytes that lie wholly in the span."""
+    first, stop = -(-start // unit) * unit, (start + size) // unit * unit
+    if sys.platform == "linux" and stop > first:
+        _libc.madvise(first, stop - first, advice)
 
 
 class MappedFiles:
@@ -127,6 +131,4 @@ class MappedFiles:
     def release(self, start: int, size: int) -> None:
         """Drops the pages of read-only memory if a file backs them. Reading brings them back."""
         if any(low <= start and start + size <= high for low, high in self._spans):
-            first, stop = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
-            if stop > first:
-                _madvise(first * mmap.PAGESIZE, (stop - first) * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+            _advise_span(_DONTNEED, start, size)

@@ -2,17 +2,19 @@
 
 import errno
 import os
-import resource
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from foveal import system
 from foveal.errors import FovealError
 from foveal.host.dtypes import Array, bytes_of, itemsize
-from foveal.host.memory import allocate
+from foveal.host.memory import address, allocate
 from foveal.host.native import lib
 
 _SPARE_DESCRIPTORS = 64
@@ -31,6 +33,23 @@ def keeping(contents: str, folder: Path) -> Iterator[None]:
         raise lib.RowsError(message) from error
 
 
+def read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    """Fills flat byte buffers in order, and returns the bytes read. Threads may share the file."""
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, buffers, offset)
+    file, total = system.native_file(descriptor), 0
+    for buffer in buffers:
+        rest = np.frombuffer(buffer, np.uint8)
+        while rest.size:
+            count, error = lib.read_at(file, offset + total, rest.size, address(rest))
+            if error:
+                raise system.native_error(error)
+            if not count:
+                return total
+            rest, total = rest[count:], total + count
+    return total
+
+
 class RowFile:
     """Owns a descriptor, which keeps the contents even if the file is removed or replaced."""
 
@@ -39,7 +58,8 @@ class RowFile:
         if hasattr(os, "posix_fadvise"):  # Reading ahead would fetch rows that nobody picked.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self.descriptor, self.name = descriptor, name
-        self.handle = lib.RowFile(descriptor, name.encode(errors="backslashreplace").decode())
+        printable = name.encode(errors="backslashreplace").decode()
+        self.handle = lib.RowFile(system.native_file(descriptor), printable)
 
     @classmethod
     def temporary(cls, folder: Path, contents: str) -> "RowFile":
@@ -52,8 +72,7 @@ class RowFile:
     @property
     def may_stay_open(self) -> bool:
         """False if the process is running out of descriptors."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return limit == resource.RLIM_INFINITY or self.descriptor < limit - _SPARE_DESCRIPTORS
+        return self.descriptor < system.descriptor_limit() - _SPARE_DESCRIPTORS
 
 
 @dataclass(frozen=True)
@@ -85,5 +104,5 @@ class StoredRows:
     def read_into(self, out: Array, first: int) -> None:
         """Fills `out`, [rows, head_dim], from row `first` on, counting through all heads."""
         offset = self.offset + first * self.row_bytes
-        if os.preadv(self.file.descriptor, [bytes_of(out)], offset) < out.nbytes:
+        if read_at(self.file.descriptor, [bytes_of(out)], offset) < out.nbytes:
             raise FovealError(f"cannot read {self.file.name}: it has been cut short")

@@ -1,6 +1,5 @@
 """Versioned safetensors files with checksums, written atomically. docs/caches.md has the format."""
 
-import errno
 import json
 import math
 import os
@@ -16,11 +15,12 @@ import numpy as np
 import xxhash
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
+from foveal import system
 from foveal.errors import FovealError
 from foveal.formats import Format
 from foveal.host.dtypes import Array, bytes_of, dtype_name, itemsize, numpy_dtype
 from foveal.host.memory import check_available
-from foveal.host.rowfiles import RowFile, StoredRows
+from foveal.host.rowfiles import RowFile, StoredRows, read_at
 
 # A writer that is killed leaves a private file with this prefix. safetensors names its own so.
 DRAFT_PREFIX = ".tmp"
@@ -102,8 +102,7 @@ def _write_durably(path: Path, specs: dict[str, TensorSpec], metadata: dict[str,
     try:
         os.close(descriptor)
         serialize_file(specs, draft, metadata)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        system.sync_file(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -159,7 +158,7 @@ class TensorFile(Mapping[str, Array]):
         for first in range(0, len(buffers), per_call):
             batch = buffers[first : first + per_call]
             size = sum(map(len, batch))
-            if os.preadv(self._descriptor, batch, offset) < size:
+            if read_at(self._descriptor, batch, offset) < size:
                 raise DamagedFileError(self.path, "it is cut short")
             offset += size
             for buffer in batch:
@@ -202,7 +201,7 @@ def read(path: Path, form: Format) -> Iterator[TensorFile]:
     except FovealError:
         raise
     except OSError as error:
-        if error.errno == errno.ENOMEM:
+        if system.is_out_of_memory(error):
             raise MemoryError(f"cannot read {path}") from error
         raise FovealError(f"cannot read {path}: {_cause(error)}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -212,11 +211,11 @@ def read(path: Path, form: Format) -> Iterator[TensorFile]:
 def _read_header(path: Path, descriptor: int) -> tuple[dict[str, Any], int]:
     """Returns the safetensors header, and the offset of the data that follows it."""
     file_size = os.fstat(descriptor).st_size
-    size = int.from_bytes(os.pread(descriptor, 8, 0), "little")
+    size = int.from_bytes(_read_bytes(descriptor, 8, 0), "little")
     try:
         if size > min(file_size - 8, _LARGEST_HEADER):
             raise ValueError("its header is longer than it can be")
-        header = json.loads(os.pread(descriptor, size, 8).decode())
+        header = json.loads(_read_bytes(descriptor, size, 8).decode())
         spans = sorted(x["data_offsets"] for name, x in header.items() if name != "__metadata__")
         starts, stops = [start for start, _ in spans], [stop for _, stop in spans]
         if [0, *stops] != [*starts, file_size - 8 - size]:
@@ -224,6 +223,11 @@ def _read_header(path: Path, descriptor: int) -> tuple[dict[str, Any], int]:
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise DamagedFileError(path, f"it is cut short, or not safetensors ({error})") from error
     return header, 8 + size
+
+
+def _read_bytes(descriptor: int, size: int, offset: int) -> bytearray:
+    data = bytearray(size)
+    return data[: read_at(descriptor, [memoryview(data)], offset)]
 
 
 def _read_manifest(path: Path, form: Format, metadata: dict[str, str]) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """One line and one count for each request. Neither holds anything of its body or headers."""
 
 import logging
-import select
-import sys
 import time
 import traceback
 import warnings
@@ -12,6 +10,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from foveal import system
 from foveal.engine.request import Usage
 from foveal.server.metrics import Metrics
 
@@ -70,16 +69,13 @@ def log_failure(error: Exception) -> None:
 def log_to_stderr() -> None:
     """Drops lines while a pipe is full, since one that nobody reads would stop the server."""
 
-    def has_room(*_: object) -> bool:
-        return bool(select.select([], [sys.stderr], [], 0)[1])
-
     def show_if_room(*warning: Any) -> None:
-        if has_room():
+        if system.stderr_has_room():
             show(*warning)
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    handler.addFilter(has_room)
+    handler.addFilter(lambda _: system.stderr_has_room())
     logging.getLogger().addHandler(handler)  # uvicorn's and asyncio's lines pass it too.
     _logger.setLevel(logging.INFO)
     show, warnings.showwarning = warnings.showwarning, show_if_room  # type: ignore[assignment]

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal import system
 from foveal.errors import FovealError
 
 _BYTES_TO_RECOGNISE = 1 << 20
@@ -67,8 +68,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".foveal-", dir=path.parent) as folder:
         draft = Path(folder, "draft")
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        system.sync_file(draft)
         draft.replace(path)
 
 

@@ -217,7 +217,7 @@ import sys, transformers.models.llama.modeling_llama
 from transformers import AutoTokenizer
 from foveal.loading.int4 import calibration, model
 from foveal.loading.weights import load_plain
-from foveal.tools.bench.workers import peak_memory
+from foveal.system import peak_memory
 calibration._MAX_LENGTH = 16  # Or the activations would outweigh so small a model.
 tokenizer, before = AutoTokenizer.from_pretrained(sys.argv[1]), peak_memory()
 model.round_to_int4(load_plain(sys.argv[1], "auto"), tokenizer)

@@ -4,13 +4,13 @@ import math
 import os
 import re
 import shutil
-import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal import system
 from foveal.formats import PREFIX
 from foveal.host.tensorfile import DRAFT_PREFIX
 from foveal.settings import cache_root, parse_size
@@ -77,11 +77,7 @@ class Folder:
     def create(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
-        info = self.path.stat()
-        if info.st_uid != os.getuid():  # Its owner could read the text, and forge what was read.
-            raise PermissionError(0, "it belongs to another user")
-        if info.st_mode & 0o077:
-            self.path.chmod(stat.S_IMODE(info.st_mode) & 0o700)
+        system.make_private(self.path)  # Or others could read the text, and forge what was read.
 
     def segments(self) -> list[Segment]:
         try:
@@ -164,7 +160,12 @@ class Folder:
         for segment in sorted(stats.keys() - set(keep), key=lambda s: (used[s], -s.start)):
             if freed >= size and count <= 0:
                 break
-            self.remove(segment)
+            try:
+                self.remove(segment)
+            except PermissionError:
+                if system.MOVES_OPEN_FILES:
+                    raise
+                continue  # A cache is reading its rows in place.
             freed, count = freed + stats[segment].st_size, count - 1
         return freed
 

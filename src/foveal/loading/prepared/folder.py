@@ -1,14 +1,13 @@
 """The folder of all prepared models.
 
-Each is written as a draft and renamed when it is whole, and a mapped file outlives its removal. So
-processes need no lock.
+Each is written as a draft and renamed when it is whole, and a mapped file outlives its removal or,
+on Windows, cannot be removed. So processes need no lock.
 """
 
 import errno
 import os
 import re
 import shutil
-import stat
 import tempfile
 import time
 import warnings
@@ -18,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from foveal import system
 from foveal.formats import PREPARED
 from foveal.host.tensorfile import DamagedFileError
 from foveal.host.weights import Weight
@@ -71,7 +71,9 @@ class PreparedFolder:
             with self._draft(origin, size_on_disk(model)) as draft:
                 write_model(draft, model, origin)
                 # Reading the weights back now would hold them in memory twice.
-                return read_model(draft, origin, verify_weights=False)
+                if system.MOVES_OPEN_FILES:
+                    return read_model(draft, origin, verify_weights=False)
+            return read_model(self.path / origin.folder_name, origin, verify_weights=False)
         return model
 
     def keep_weights(self, weights: Mapping[str, Weight], origin: Origin) -> None:
@@ -93,7 +95,7 @@ class PreparedFolder:
         """Removes a model or a draft, or whatever has taken its name."""
         with suppress(FileNotFoundError):  # Another process is removing it too.
             if folder.is_dir() and not folder.is_symlink():
-                shutil.rmtree(folder)
+                system.remove_tree(folder)
             else:
                 folder.unlink()
 
@@ -107,9 +109,9 @@ class PreparedFolder:
     def _read(self, origin: Origin, read: Callable[[Path, Origin], T]) -> T | None:
         folder = self.path / origin.folder_name
         try:
-            _ensure_private(self.path)
+            system.make_private(self.path)  # Or others could change the answers.
             self.remove_drafts(_DEAD_DRAFT_SECONDS)
-            _ensure_private(folder)  # It may date from a time when its parent was open to all.
+            system.make_private(folder)  # It may date from a time when its parent was open to all.
             found = read(folder, origin)
         except DamagedFileError as error:
             warnings.warn(f"{error}; preparing the model again", stacklevel=1)
@@ -117,7 +119,7 @@ class PreparedFolder:
                 self.remove(folder)
             return None
         except OSError as error:
-            if error.errno == errno.ENOMEM:  # Preparing it again would take still more.
+            if system.is_out_of_memory(error):  # Preparing it again would take still more.
                 raise MemoryError(f"cannot map the weights in {folder}") from error
             return None
         with suppress(OSError):  # A read-only folder still serves.
@@ -160,27 +162,19 @@ class PreparedFolder:
         """Removes every model whose source has changed or gone, since no run can use it again."""
         for entry in self.entries():
             if entry.origin is None or entry.origin.now().folder_name != entry.path.name:
-                self.remove(entry.path)
+                with suppress(PermissionError):  # Windows keeps one that is still running.
+                    self.remove(entry.path)
 
     def _create(self) -> None:
         self._root.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
-        _ensure_private(self.path)
+        system.make_private(self.path)
 
     def _check_room(self, size: int) -> None:
         disk = shutil.disk_usage(self.path)
         needed = size + min(size, _SPARE_BYTES)
         if disk.total and disk.free < needed:  # Some file systems report no size at all.
             raise OSError(errno.ENOSPC, f"it needs {needed / 1e6:,.0f} MB of free space")
-
-
-def _ensure_private(folder: Path) -> None:
-    """Refuses another user's folder, and closes ours to others: they could change the answers."""
-    info = folder.stat()
-    if info.st_uid != os.getuid():
-        raise PermissionError(errno.EACCES, "it belongs to another user")
-    if info.st_mode & 0o077:
-        folder.chmod(stat.S_IMODE(info.st_mode) & 0o700)
 
 
 def _origin_of(folder: Path) -> Origin | None:

@@ -46,7 +46,8 @@ class ExpertWriter:
         """packed: uint8 [experts, expert_bytes]"""
         offset, left = self._size, packed.view(-1).numpy().data
         with keeping("the experts", self._folder):
+            os.lseek(self._file.descriptor, offset, os.SEEK_SET)  # Reads move it on Windows.
             while left:
-                written = os.pwrite(self._file.descriptor, left[: 1 << 30], self._size)
+                written = os.write(self._file.descriptor, left[: 1 << 30])
                 self._size, left = self._size + written, left[written:]
         return FiledExperts(self._file, offset, layout, checksum(packed))

@@ -114,7 +114,7 @@ class Inputs:
             version = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
             if version in self._known:
                 return self._known[version]
-            settled = time.time_ns() - info.st_ctime_ns > _CLOCK_TICK_NS
+            settled = time.time_ns() - max(info.st_ctime_ns, info.st_mtime_ns) > _CLOCK_TICK_NS
             with path.open("rb") as file:
                 contents = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         except OSError:

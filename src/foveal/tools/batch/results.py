@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import lock_descriptor
-
 from foveal.errors import FovealError
 from foveal.formats import RESULTS
+from foveal.tools.lock import RunLock
 from foveal.tools.output import explain_write_errors, replacing
 
 Row = dict[str, Any]  # One line. docs/batch.md has the fields.
@@ -31,17 +30,10 @@ class ResultsFile:
             self.existed = self.path.exists()
             if self.existed and not self.path.is_file():
                 raise FovealError(f"{path} is not a regular file, which resuming needs")
-            self._file = self.path.open("a+b", buffering=0)
-            try:
-                alone = lock_descriptor(self._file.fileno(), blocking=False)
-                info = os.fstat(self._file.fileno())
-                # Another run may have replaced the file between the opening and the lock.
-                if not (alone and os.path.samestat(info, self.path.stat())):
-                    raise FovealError(f"another run is writing {self.path}")
-            except BaseException:
-                self.close()
-                raise
-        self.written_ns = info.st_mtime_ns
+            self.path.open("ab").close()
+            self._lock = RunLock(self.path)
+            self._file = self.path.open("ab", buffering=0)
+            self.written_ns = self.path.stat().st_mtime_ns
 
     def answers(self) -> list[tuple[int, Row]]:
         """The lines that hold an answer, each with its number."""
@@ -68,14 +60,15 @@ class ResultsFile:
         with explain_write_errors(self.path):
             if content == self.path.read_bytes():  # The disk may have no room for a copy.
                 return
-            # The new file is locked before it takes the name, and the old one closed only after.
-            with self._file, replacing(self.path) as draft:
+            with replacing(self.path) as draft:
                 self._fill(draft, content)
-                self._file = draft.open("a+b", buffering=0)
-                lock_descriptor(self._file.fileno())
+                self._lock.extend_to(draft)
+                self._file.close()  # Windows cannot replace an open file.
+            self._file = self.path.open("ab", buffering=0)
 
     def close(self) -> None:
         self._file.close()
+        self._lock.close()
 
     def _fill(self, draft: Path, content: bytes) -> None:
         self._make_room(len(content))

@@ -12,5 +12,6 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    cpu, threads = next(names, platform.machine()), thread_count()
+    cpu = next(names, None) or platform.processor() or platform.machine()
+    threads = thread_count()
     return f"{cpu}, {threads} thread{'s' * (threads > 1)}, {lib.kernel()}, torch {version('torch')}"

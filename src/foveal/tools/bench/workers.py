@@ -2,18 +2,16 @@
 
 import multiprocessing
 import os
-import resource
 import signal
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 from foveal.errors import FovealError
+from foveal.system import peak_memory
 from foveal.tools.harness import Decoding
 
 
@@ -33,16 +31,6 @@ class Runner(Protocol):
         """Times `count` tokens after the context and `token`. Later calls do not see them."""
 
     def cache_bytes(self) -> int | None: ...
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
-    # Linux's getrusage also counts the parent's peak from before this process began.
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 class Worker:
@@ -70,8 +58,9 @@ class Worker:
         return int(self._run(_peak_beyond_imports))
 
     def close(self) -> None:
-        if self._pid is not None:  # A prefill in progress could take minutes to finish.
-            os.kill(self._pid, signal.SIGKILL)
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid:  # A prefill in progress could take minutes to finish.
+                child.kill()
         self._executor.shutdown()
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:

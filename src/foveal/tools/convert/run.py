@@ -1,6 +1,5 @@
 """A conversion from end to end: its text, its folder, training that resumes, and saving."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import lock_descriptor
 
 from foveal.convert import converted
 from foveal.convert.converted import CHECKPOINT, Recipe
@@ -25,6 +23,7 @@ from foveal.loading.checkpoint import Checkpoint
 from foveal.ops import tensorfile
 from foveal.tools.check.needles import fitted
 from foveal.tools.convert.corpus import Corpus
+from foveal.tools.lock import RunLock
 
 _DRAFT_FILE = re.compile(rf"{re.escape(DRAFT_PREFIX)}\w{{6,8}}")
 
@@ -90,10 +89,7 @@ class Conversion:
             try:
                 is_new = not self.folder.exists()
                 self.folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self.folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                if not lock_descriptor(descriptor, blocking=False):
-                    raise FovealError(f"another run is writing {self.folder}")
+                stack.callback(RunLock(self.folder).close)
             except OSError as error:
                 raise FovealError(f"cannot make {self.folder}: {error.strerror}") from error
             try:
