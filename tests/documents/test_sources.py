@@ -73,10 +73,10 @@ def test_warnings_and_refusals_leave_the_readers_process(open_isolated):
 
 
 def test_a_missing_extra_is_named(read, monkeypatch):
-    monkeypatch.delitem(sys.modules, "foveal.documents.readers.pdf", raising=False)
-    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    monkeypatch.delitem(sys.modules, "foveal.documents.readers.html", raising=False)
+    monkeypatch.setitem(sys.modules, "selectolax.lexbor", None)
     with pytest.raises(FovealError, match=r"pip install 'foveal\[documents\]'"):
-        read(pdf(draw("Text.")))
+        read(b"<p>Text.", "a.html")
 
 
 def test_a_pipe_is_read_without_torch_or_modules_from_the_working_folder(tmp_path):
