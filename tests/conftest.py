@@ -1,10 +1,11 @@
 import ctypes
-import gc
 import multiprocessing
 import os
 import shlex
 import signal
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from foveal.host import memory
 from foveal.ops.native import lib
 
 from helpers.emulated import Driver
+
+DEFAULT_KERNEL = lib.kernel()
 
 
 def pytest_addoption(parser):
@@ -31,14 +34,6 @@ def pytest_sessionstart():
     os.register_at_fork(before=lambda: pause(soft_pause))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection would walk all of torch and transformers, for 0.4 s.
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # Or extension modules would report leaks at exit.
-
-
 def pytest_generate_tests(metafunc):
     if "kernel" in metafunc.fixturenames:
         option = metafunc.config.getoption
@@ -47,9 +42,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kernel", names, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Each choice of a kernel runs its self-test, so it is changed only when it has to be."""
+    name = DEFAULT_KERNEL
+    if "kernel" in item.fixturenames and not item.config.getoption("driver"):
+        name = item.callspec.params["kernel"]
+    if lib.kernel() != name:
+        lib.use_kernel(name)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # torch.manual_seed formats a stack trace for each kind of device that is not there.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     with torch.no_grad():
         yield
 
@@ -57,17 +63,23 @@ def seeded():
 @pytest.fixture(autouse=True)
 def nan_in_fresh_memory():
     """torch.empty fills with NaN in this mode, so reading or returning unwritten memory shows."""
-    torch.use_deterministic_algorithms(True)
+    torch.set_deterministic_debug_mode("error")  # use_deterministic_algorithms imports Inductor.
     with pytest.MonkeyPatch.context() as patch:  # Its own, which a test's `undo` leaves alone.
         patch.setattr(memory, "_from_heap", lambda size: np.full(size, 0xFF, np.uint8))
         yield
-    torch.use_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
+
+
+@pytest.fixture(scope="session")
+def stores(tmp_path_factory):
+    """Apart from the other temporary folders, which pytest lists whenever it makes one."""
+    return tmp_path_factory.mktemp("stores")
 
 
 @pytest.fixture(autouse=True)
-def store(tmp_path_factory, monkeypatch):
+def store(stores, monkeypatch):
     """Each test's own prefix store, so that none touches the user's."""
-    root = tmp_path_factory.mktemp("store")
+    root = Path(tempfile.mkdtemp(dir=stores))
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(root))
     monkeypatch.delenv("FOVEAL_CACHE_SIZE", raising=False)
     return root / "prefixes-v1"
@@ -86,14 +98,12 @@ def driver(pytestconfig):
 @pytest.fixture
 def kernel(request, driver):
     """Each kernel that this CPU has, or else the emulated one."""
-    before = lib.kernel()
     with pytest.MonkeyPatch.context() as patch:
         if driver:
             driver.install(patch)
         else:
-            lib.use_kernel(request.param)
+            assert lib.kernel() == request.param
         yield request.param
-    lib.use_kernel(before)
 
 
 @pytest.fixture

@@ -120,7 +120,6 @@ def test_the_default_weights_take_the_int8_cache_of_their_checkpoint(tmp_path, n
 
 
 def test_the_checkpoint_is_found_from_another_working_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # It is slow among so many tests' objects.
     folder, path, _ = with_int8_cache("llama", tmp_path, tokens(25))
     monkeypatch.chdir(tmp_path)
     model = foveal.load(f"./{folder.name}")
@@ -129,7 +128,6 @@ def test_the_checkpoint_is_found_from_another_working_folder(tmp_path, monkeypat
 
 
 def test_they_take_no_other_int8_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # It is slow among so many tests' objects.
     folder, path, model = with_int8_cache("llama", tmp_path, tokens(25))
     with pytest.raises(FovealError, match=r"its threshold is 0\.01, not 0\.02"):
         foveal.Cache.load(path, foveal.load(folder, threshold=0.02))
