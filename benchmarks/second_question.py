@@ -24,7 +24,7 @@ def first_token(
     """Counts all but loading the model: tokenising, the prefix store and prefill."""
     set_threads(threads)
     session = foveal.Session(model, file, cache=cache)
-    assert session._engine  # Loads the weights.
+    session.model.load()
     # Some virtual machines give free memory back to their host, and are slow to get it again.
     allocate((backed,), "uint8").fill(1)
     start = time.perf_counter()

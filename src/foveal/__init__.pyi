@@ -10,6 +10,7 @@ from .hf.enable import disable, enable, status
 from .loading.checkpoint import load, load_tokenizer
 from .ops.attend import attention
 from .ops.index import KVIndex
+from .session.model import SharedModel
 from .session.session import Session
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Document",
     "KVIndex",
     "Session",
+    "SharedModel",
     "attention",
     "disable",
     "enable",

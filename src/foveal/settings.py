@@ -13,6 +13,7 @@ from foveal.errors import FovealError
 DEFAULT_THRESHOLD = 0.01
 WeightChoice = Literal["rot8", "int8", "int4", "float32"]
 DEFAULT_WEIGHTS: WeightChoice = "rot8"
+ReadMode = Literal["auto", "whole", "passages", "parts"]
 # humanfriendly reads only a unit's first letter, so alone it would take "5 tokens" for 5 TB.
 _SIZE = r"(?ai)\d{1,18}(\.\d+)? *([KMGT](i?B)?|B)?"
 

@@ -109,7 +109,9 @@ def test_a_bad_line_is_that_lines_error(run, command):
         b'{"question": "a", "temperature": NaN}': "temperature",
         b'{"question": "a", "temperature": 1%s}' % (b"0" * 400): "temperature",
         b'{"question": "a", "max_new_tokens": 0}': "max_new_tokens",
-        b'{"question": "a", "text": "%s"}' % (b"1" * 2000): "window is 1200",
+        b'{"question": "a", "text": "%s", "read": "whole"}' % (b"1" * 2000): "window is 1200",
+        b'{"question": "a", "read": "all"}': "read must be auto, whole",
+        b'{"question": "a", "pages": 3}': "pages must be a string",
         b'{"question": "a", "document": "later.txt"}': "later.txt: no such file",
     }
     Path("in").mkdir()

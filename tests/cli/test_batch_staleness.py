@@ -126,29 +126,29 @@ def test_a_model_from_the_hub_is_known_by_its_downloaded_revision(monkeypatch, t
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_file_that_changes_during_the_run_is_answered_as_it_ends_up(run, monkeypatch, moment):
-    read, texts = worker.read_documents, ["50 51"]
+    read, texts = worker.Corpus, ["50 51"]
 
-    def read_and_change(paths, *options):
+    def read_and_change(paths, *options, **named):
         if texts and moment == "before":  # Of its own reading, and after its digest was taken.
             Path("lease.txt").write_text(texts.pop())
         if texts and not paths:  # Its job is done.
             Path("lease.txt").write_text(texts.pop())
-        return read(paths, *options)
+        return read(paths, *options, **named)
 
-    monkeypatch.setattr(worker, "read_documents", read_and_change)
+    monkeypatch.setattr(worker, "Corpus", read_and_change)
     result = batch(run)
     assert (result.code, result.stale) == (0, moment == "after")
     assert_equals_a_first_run(run)
 
 
 def test_a_file_that_never_settles_fails_alone(run, monkeypatch):
-    read = worker.read_documents
+    read = worker.Corpus
 
-    def read_and_change(*arguments):
+    def read_and_change(*arguments, **named):
         replace_in("lease.txt", "45", "45 9")
-        return read(*arguments)
+        return read(*arguments, **named)
 
-    monkeypatch.setattr(worker, "read_documents", read_and_change)
+    monkeypatch.setattr(worker, "Corpus", read_and_change)
     assert (batch(run).code, ["answer" in row for row in read_lines()]) == (3, [False, True, True])
     assert "keep changing" in read_lines()[0]["error"]
 

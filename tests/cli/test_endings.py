@@ -79,7 +79,7 @@ def test_an_end_token_is_not_forced_on_an_answer_that_is_cut(tmp_path):
 
 def test_a_model_without_a_window_still_ends(tmp_path, monkeypatch):
     session = foveal.Session(scripted(tmp_path, [*words(30), "<end>"]), cache=False)
-    session._model.context_length = None
+    session.model.opened.context_length = None
     assert session.ask("Why?").finish_reason == "stop"
     monkeypatch.setattr(engine, "_ANSWER_TOKENS_WITHOUT_WINDOW", 10)
     assert (session.ask("Why?").finish_reason, session.turns[-1].new_tokens) == ("length", 10)

@@ -136,7 +136,7 @@ def test_a_real_quote_takes_few_passes():
     for draft in (None, "lookup"):
         session = foveal.Session(SMOL, foveal.Document("a.txt", text), draft=draft, cache=False)
         calls = []
-        before_forward(session._engine.model, calls.append)
+        before_forward(session.model.engine.model, calls.append)
         answers.append(session.ask(question, max_new_tokens=30))
         passes.append(len(calls))
     assert answers[0].text == answers[1].text

@@ -19,7 +19,7 @@ NOTES = foveal.Document("notes.txt", prose(4300))
 
 
 def sequence_of(session):
-    (sequence,) = session._engine.pool._idle
+    (sequence,) = session.model.engine.pool._idle
     return sequence
 
 
@@ -43,8 +43,10 @@ def test_turns_and_undo_inside_a_stored_block(folder):
     expected = answers(foveal.Session(folder, NOTES))
     session = foveal.Session(folder, NOTES, memory="2MB")
     assert answers(session) == expected
-    session._turn_to([foveal.Document("notes.txt", prose(3000))], None)
-    assert answers(session) == answers(foveal.Session(folder, session._documents, cache=False))
+    session.reset()
+    session.drop("notes.txt")
+    session.add(foveal.Document("notes.txt", prose(3000)))
+    assert answers(session) == answers(foveal.Session(folder, session.documents, cache=False))
 
 
 def test_the_rows_go_to_the_sessions_folder_and_leave_nothing(folder, tmp_path):

@@ -30,7 +30,7 @@ def test_a_real_conversation_reads_each_token_once(tmp_path):
         f"The ship is named Marigold.\n\n{text[2400:]}"
     )
     session = foveal.Session(SMOL, [file])
-    seen = watch_tokens(session._engine.model)
+    seen = watch_tokens(session.model.engine.model)
     first = session.ask("What is the vault code?", max_new_tokens=24)
     second = session.ask("What is the ship named?", max_new_tokens=24)
     assert "7391" in first.text
@@ -40,7 +40,7 @@ def test_a_real_conversation_reads_each_token_once(tmp_path):
     assert 0 < second.exact_fraction < 0.3
 
     later = foveal.Session(SMOL, [file])
-    seen = watch_tokens(later._engine.model)
+    seen = watch_tokens(later.model.engine.model)
     answer = later.ask("What is the ship named?", max_new_tokens=24)
     assert "Marigold" in answer.text
     assert answer.prompt_tokens - answer.cached_tokens < 12
@@ -99,7 +99,7 @@ def test_a_stop_token_ends_the_answer_and_is_not_shown(folder, tokenizer, tmp_pa
 def test_undo_retry_and_reset_cost_only_the_tail(folder):
     session = foveal.Session(folder, NOTES, cache=False, **EXACT)
     first, second = (session.ask(q, max_new_tokens=4) for q in ("Why?", "How?"))
-    seen = watch_tokens(session._engine.model)
+    seen = watch_tokens(session.model.engine.model)
     again = session.retry(max_new_tokens=4, temperature=0)
     assert (again.text, again.cached_tokens, len(seen)) == (
         second.text,
@@ -149,7 +149,7 @@ def test_a_failed_turn_changes_nothing(folder):
     for options, cause in [
         ({"question": " "}, "empty"),
         ({"question": "\udcff"}, "UTF-8"),
-        ({"question": "1" * 700}, "window is 1200"),
+        ({"question": "1" * 1300}, "window is 1200"),
         ({"question": "a", "max_new_tokens": 0}, "max_new_tokens"),
         ({"question": "a", "temperature": float("nan")}, "temperature"),
     ]:
@@ -193,4 +193,6 @@ def test_the_store_hits_the_next_day(folder, tmp_path, monkeypatch, template):
 
 def test_far_too_much_text_is_refused_from_its_start(folder):
     with pytest.raises(FovealError, match=r"about 4\d{6} tokens but the model's window is 1200"):
-        foveal.Session(folder, foveal.Document("big", "word " * 4_000_000 + "end " * 10_000))
+        foveal.Session(
+            folder, foveal.Document("big", "word " * 4_000_000 + "end " * 10_000), read="whole"
+        )

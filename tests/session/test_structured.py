@@ -33,7 +33,7 @@ def thinker(save_tiny):
 
 def test_a_random_model_fills_a_pydantic_model_in_fewer_passes_than_tokens(thinker):
     session, passes = foveal.Session(thinker), []
-    before_forward(session._engine.model, lambda spans: passes.append(spans[0].num_logits))
+    before_forward(session.model.engine.model, lambda spans: passes.append(spans[0].num_logits))
     answer = session.ask("Who?", schema=Person, temperature=1)
     assert isinstance(answer.parsed, Person)
     assert sum(passes) < answer.new_tokens / 2
@@ -50,7 +50,7 @@ def test_a_decimal_is_one_that_pydantic_can_read(thinker):
         total: Decimal
 
     session = foveal.Session(thinker, cache=False)
-    direct(session._engine, lambda request: '{"total": "$1,200"}')
+    direct(session.model.engine, lambda request: '{"total": "$1,200"}')
     assert isinstance(session.ask("How much?", schema=Bill).parsed.total, Decimal)
 
 
@@ -75,14 +75,14 @@ class Follower:
 def test_drafts_and_seeds_hold_under_a_schema_and_a_budget(save_tiny, family, temperature):
     session = foveal.Session(save_family(save_tiny, "qwen3.5", family=family), cache=False)
     chat = Chat(QUESTION, schema=Person.model_json_schema(), reasoning=Reasoning(budget=9))
-    prompt = session._model.chat_prompt(chat)
+    prompt = session.model.opened.chat_prompt(chat)
 
     def run(proposer=None, seed=3):
         sampling, usage = SamplingParams(temperature, seed=seed, repetition_penalty=1.2), Usage()
         request = Request(
             [prompt.ids], sampling, proposer=proposer, reply_format=prompt.reply_format
         )
-        return Said(list(session._engine.stream(request, usage))), usage
+        return Said(list(session.model.engine.stream(request, usage))), usage
 
     plain, usage = run()
     Person.model_validate_json(plain.text)
@@ -98,12 +98,12 @@ def test_drafts_and_seeds_hold_under_a_schema_and_a_budget(save_tiny, family, te
 
 def test_an_agents_loop_reads_no_token_twice(thinker):
     session, messages = foveal.Session(thinker, cache=False), list(QUESTION)
-    engine = session._engine
+    engine = session.model.engine
     seen = watch_tokens(engine.model)
     direct(engine, lambda request: "".join(SCRIPTS["qwen3"]))
     for turn in range(5):
         chat = Chat(messages, TOOLS, parallel_calls=turn % 2 == 0, reasoning=Reasoning(False))
-        prompt = session._model.chat_prompt(chat)
+        prompt = session.model.opened.chat_prompt(chat)
         request = Request(
             [prompt.ids], SamplingParams(0), client="a", reply_format=prompt.reply_format
         )
@@ -117,10 +117,10 @@ def test_a_sessions_reasoning_is_apart_and_stays_out_of_later_prompts(thinker):
     session, heard, prompts = foveal.Session(thinker, reasoning=True), [], []
 
     def script(request):
-        prompts.append(session._model.tokenizer.decode(request.prompts[0]))
+        prompts.append(session.model.opened.tokenizer.decode(request.prompts[0]))
         return "<think>\nHm, so.\n</think>\n\nYes."
 
-    direct(session._engine, script)
+    direct(session.model.engine, script)
     answer = session.ask("Why?", on_reasoning=heard.append)
     assert (answer.reasoning, "".join(heard), answer.text) == ("Hm, so.", "Hm, so.", "Yes.")
     assert 0 < answer.reasoning_tokens < answer.new_tokens
@@ -141,6 +141,6 @@ def test_a_sessions_reasoning_is_apart_and_stays_out_of_later_prompts(thinker):
     ],
 )
 def test_mistakes_are_refused_before_the_weights_load(thinker, monkeypatch, cause, options, schema):
-    monkeypatch.delattr(foveal.Session, "_engine")
+    monkeypatch.delattr(foveal.SharedModel, "engine")
     with pytest.raises(FovealError, match=cause):
         foveal.Session(thinker, **options).ask("Why?", schema=schema)

@@ -62,7 +62,7 @@ class Setup:
             draft=self.draft,
             **prompting,
         )
-        self.converted, self.weights_used = session._model.is_converted, session._model.weights
+        self.converted, self.weights_used = session.model.is_converted, session.model.weights
         return session
 
     @property

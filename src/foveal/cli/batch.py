@@ -44,6 +44,13 @@ def batch(
     reasoning_budget: options.ReasoningBudget = None,
     template_kwargs: options.TemplateKwargs = None,
     encoding: options.Encoding = None,
+    whole: options.Whole = False,
+    passages: options.Passages = False,
+    parts: options.Parts = False,
+    passage_tokens: options.PassageTokens = None,
+    pages: options.Pages = None,
+    exclude: options.Exclude = None,
+    any_order: options.AnyOrder = False,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
     ray: Annotated[
@@ -81,6 +88,7 @@ def batch(
         temperature,
         schema=options.schema(schema),
         **options.prompting(reasoning, reasoning_budget, template_kwargs),
+        **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
     )
     jobs, inputs = read_jobs(file, settings, keep or ()), Inputs(model, file, output)
 
@@ -115,13 +123,20 @@ def batch(
 def _report(jobs: Sequence["Job"], run: "Run", output: Path, as_json: bool) -> None:
     failed = [job for job in jobs if "error" in run.outcomes[job.key]]
     cut = [job for job in jobs if run.outcomes[job.key].get("finish_reason", "stop") != "stop"]
+    reads = ((job, run.outcomes[job.key].get("read", {})) for job in jobs)
+    partial = [job for job, read in reads if read.get("mode") == "passages"]
     answered, resumed = len(jobs) - len(failed), len(run.resumed)
     if as_json:
         counts = {"answered": answered, "cut": len(cut), "resumed": resumed, "stale": run.stale}
-        print(json.dumps({**counts, "errors": len(failed)}))
+        print(json.dumps({**counts, "errors": len(failed), "from_passages": len(partial)}))
     short = f" in full and {len(cut)} cut short" if cut else ""
     before = f" ({resumed} of them before)" if resumed else ""
     note(f"{answered - len(cut)} of {len(jobs)} jobs answered{short}{before}, in {output}")
+    if partial:
+        note(
+            f"{len(partial)} of the answers saw only some passages, first line {partial[0].line}; "
+            f'for a question about everything, give its job "read": "parts"'
+        )
     if cut:
         reason = run.outcomes[cut[0].key]["finish_reason"]
         note(f"warning: the first that was cut is line {cut[0].line}, with finish_reason {reason}")

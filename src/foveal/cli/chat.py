@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from foveal.session.session import Session
 
 _RETRY_TEMPERATURE = 0.7  # At 0, a retry would say the same again.
-_QUESTION_TOKENS = 256  # A memory budget must hold a first turn before the documents are read.
 _HELP = (
     "/undo       take back the last question and its answer",
     "/retry [T]  answer it again, at temperature T",
@@ -58,9 +57,7 @@ def chat(
     setup = Setup(model, weights, threshold, threads, as_json, memory, draft, max_new_tokens)
     prompting = options.prompting(reasoning, reasoning_budget, template_kwargs)
     session = setup.open(files or (), encoding, system, not no_cache, prompting)
-    first_prompt = len(session._opening) + _QUESTION_TOKENS
-    session._engine.answer_limit(first_prompt, max_new_tokens)
-    session.read()
+    session.read(max_new_tokens=max_new_tokens)
     conversation, failed = _Conversation(session, setup, temperature), False
     if is_interactive():
         note("Ask away. /help lists the commands.")

@@ -45,7 +45,7 @@ def read_documents(
         check_encoding(encoding)
     exclusion, ranges = Exclusion(exclude), PageRanges(pages)
     sources = list(sources)
-    names = _names([Path(source) for source in sources if isinstance(source, str | os.PathLike)])
+    names = names_of([Path(source) for source in sources if isinstance(source, str | os.PathLike)])
 
     def read(source: Source | Literal[0], store: Store) -> Iterable[Document]:
         if isinstance(source, Document):
@@ -87,7 +87,7 @@ def read_bytes(name: str, data: bytes, seconds: float) -> Document:
         return contents_of(name, file, None, suffix, seconds=seconds).document(name)
 
 
-def _names(paths: Sequence[Path]) -> dict[Path, str]:
+def names_of(paths: Sequence[Path]) -> dict[Path, str]:
     """Names each path by its last part, plus as many parent folders as make the name unique."""
     parts = {}
     for path in paths:

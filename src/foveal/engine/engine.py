@@ -1,5 +1,6 @@
 """The loop under every command: each step runs the model once, for several requests together."""
 
+import threading
 import time
 from bisect import bisect_left
 from collections import deque
@@ -15,6 +16,7 @@ from foveal.engine.sampling import GenerationSettings
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.store.prefixes import PrefixStore
 from foveal.engine.tokens import CHUNK_TOKENS
+from foveal.errors import FovealError
 from foveal.host.budget import BudgetError
 from foveal.host.native import lib
 from foveal.models.base import Model, Span
@@ -27,7 +29,10 @@ Batch = list[tuple[RequestState, Span]]
 
 
 class Engine:
-    """Use it from one thread at a time. `cache_memory` bounds all caches together, in bytes."""
+    """Either call `stream`, from any threads, or `submit` and `step` from one.
+
+    `cache_memory` bounds all caches together, in bytes.
+    """
 
     def __init__(
         self,
@@ -42,6 +47,8 @@ class Engine:
         self._context_length = context_length
         self.pool = CachePool(model, store, cache_memory)
         self.scheduler = Scheduler(self.pool)
+        self._lock, self._turnstile = threading.RLock(), threading.RLock()
+        self._is_torn = False
 
     @cached_property
     def capacity(self) -> int:
@@ -67,32 +74,43 @@ class Engine:
         usage: Usage | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Generator[Delta, None, None]:
-        """Runs one request, with the engine to itself. Closing the stream cancels the request."""
-        # Ctrl-C can stop an earlier stream at any line, even in its `finally`.
-        self.end_all(RuntimeError("a later stream has taken the engine"))
-        deltas: deque[Delta] = deque()
-        ends: list[Exception | None] = []
-        reading = Step("Reading", unit="tokens", deepens=True)
+        """Runs one request. Closing the stream cancels it.
 
-        def report(done: int, total: int) -> None:
-            reading.update(done, total)
-            on_progress(done, total)
+        Streams may be read in any order and on any threads. Whoever waits for a delta steps the
+        engine for all of them.
+        """
+        events: deque[Delta | tuple[int, int] | Exception | None] = deque()  # None is the end.
+        handle = RequestHandle(
+            events.append, events.append, lambda *counts: events.append(counts), usage or Usage()
+        )
 
-        handle = RequestHandle(deltas.append, ends.append, report, usage or Usage())
-        state = self.submit(request, handle)
+        def start() -> None:
+            try:
+                self.submit(request, handle)
+            except Exception as error:
+                events.append(error)
+            self._refresh()  # So that what is cached is reported before the first chunk is read.
+
+        def next_event() -> Delta | tuple[int, int] | None:
+            while not events:
+                self._exclusively(lambda: None if events else self.step())
+            if isinstance(event := events.popleft(), Exception):
+                raise event
+            return event
+
         try:
-            with reading:
-                while not ends and not deltas:
-                    self.step()
-            while deltas or not ends:
-                if deltas:
-                    yield deltas.popleft()
-                else:
-                    self.step()
+            with Step("Reading", unit="tokens", deepens=True) as reading:
+                self._exclusively(start)
+                while (event := next_event()) is not None:
+                    if isinstance(event, Delta):
+                        reading.end()
+                        yield event
+                        continue
+                    if not reading.is_over:
+                        reading.update(*event)
+                    on_progress(*event)
         finally:
-            self.end(state)
-        if ends[0] is not None:
-            raise ends[0]
+            handle.is_cancelled = True  # Takes no lock, since the garbage collector may be here.
 
     def submit(self, request: Request, handle: RequestHandle) -> RequestState:
         state = RequestState(request, handle, self._replies(request), self.pool)
@@ -107,10 +125,7 @@ class Engine:
         A request's failure ends that request alone, and goes to its handle.
         """
         scheduler = self.scheduler
-        for state in scheduler.requests:
-            if state.handle.is_cancelled:
-                self.end(state)
-        scheduler.admit(self._admit)
+        self._refresh()
         started, batch = time.perf_counter(), self._next_batch()
         together: Batch = []
         for state, span in batch:
@@ -135,6 +150,23 @@ class Engine:
         for state in self.scheduler.requests:
             self.end(state, error)
         self.pool.reclaim()
+
+    def _exclusively(self, work: Callable[[], None]) -> None:
+        """Gives a stream the engine. Ctrl-C can have stopped the last one's work at any line."""
+        with self._turnstile, self._lock:  # Or one thread could take the lock again and again.
+            pass
+        with self._lock:
+            if self._is_torn:
+                self.end_all(FovealError("another answer of the same model was interrupted"))
+            self._is_torn = True
+            work()
+            self._is_torn = False
+
+    def _refresh(self) -> None:
+        for state in self.scheduler.requests:
+            if state.handle.is_cancelled:
+                self.end(state)
+        self.scheduler.admit(self._admit)
 
     def _replies(self, request: Request) -> Iterator[tuple[Reply, Speculation | None]]:
         stop_tokens = frozenset(self.settings.stop_tokens)

@@ -1,11 +1,14 @@
 """The caches in memory, under one limit. The idle ones wait for their conversation's next turn."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from foveal.cache.layered import LayeredCache
+from foveal.engine.request import Holder
 from foveal.engine.sequence import SPARE_TOKENS, SequenceState
+from foveal.engine.store.clients import OWNER
 from foveal.engine.store.prefixes import PrefixStore
 from foveal.engine.tokens import Packed
 from foveal.host.layout import BLOCK
@@ -34,7 +37,8 @@ class CachePool:
     A new sequence borrows the beginning that it shares with another of the same client. The lender
     then stays in memory, unchanged that far, for as long as a borrower does.
 
-    Without a `limit` in bytes, a client has no more sequences than it has needed at once.
+    Without a `limit` in bytes, a client has no more sequences than it has needed at once, or
+    than it has holders.
     """
 
     def __init__(self, model: Model, store: PrefixStore | None, limit: int | None) -> None:
@@ -45,26 +49,27 @@ class CachePool:
         self._reserved: dict[SequenceState, int] = {}  # Bytes, for busy and idle ones alike.
         self._idle: list[SequenceState] = []  # The least recently used first.
         self._lenders: dict[SequenceState, SequenceState] = {}  # By borrower.
+        self._held: WeakKeyDictionary[Holder, SequenceState] = WeakKeyDictionary()
 
     def bytes_for(self, tokens: int) -> int:
         return 0 if self.limit == math.inf else self._model.cache_bytes(tokens, SPARE_TOKENS)
 
-    def take(self, client: str, prompt: Packed, tokens: int) -> SequenceState | None:
+    def take(
+        self, client: str, prompt: Packed, tokens: int, holder: Holder | None = None
+    ) -> SequenceState | None:
         """A prompt's best sequence, with room for `tokens`. None if busy ones hold too much."""
-        idle, reused = self._closest(client, prompt)
-        lender, lendable = self._best_lender(client, prompt, idle)
-        if lender and lendable >= reused + _MIN_LOAN_TOKENS:
-            if idle and self.limit == math.inf and not self._lent_tokens(idle):
-                self._evict(idle)  # Nothing else bounds the idle ones.
-            if borrower := self._take_borrower(lender, lendable, tokens):
-                return borrower
-        if idle in self._idle and self._take_idle(idle, reused, tokens):
-            return idle
-        if not self._free(self.bytes_for(tokens), keep=None):
-            return None
-        sequence = SequenceState(self._model, self._store, client)
-        self._reserve(sequence, tokens)
+        others = {sequence for other, sequence in self._held.items() if other is not holder}
+        sequence = self._take(client, prompt, tokens, others)
+        if holder is not None and sequence is not None:
+            self._held[holder] = sequence
+            for unwanted in self._evictable(*others):  # Those of conversations that have ended.
+                self._evict(unwanted)
         return sequence
+
+    def cached_texts(self) -> Iterator[Sequence[int]]:
+        """The tokens of each text that the commands and sessions have in memory or in the store."""
+        yield from (s.ids[:] for s in list(self._reserved) if s.client == OWNER)
+        yield from self._store.texts() if self._store else ()
 
     def reader_of(self, client: str, prompt: Packed) -> Reading | None:
         """A busy sequence that is yet to read the prompt's beginning, if that is worth the wait."""
@@ -105,12 +110,33 @@ class CachePool:
         for sequence in self._evictable(max(useful, key=reused.__getitem__, default=None)):
             self._evict(sequence)
 
+    def _take(
+        self, client: str, prompt: Packed, tokens: int, held: Collection[SequenceState]
+    ) -> SequenceState | None:
+        idle, reused = self._closest(client, prompt, held)
+        lender, lendable = self._best_lender(client, prompt, idle)
+        if lender and lendable >= reused + _MIN_LOAN_TOKENS:
+            if idle and self.limit == math.inf and not self._lent_tokens(idle):
+                self._evict(idle)  # Nothing else bounds the idle ones.
+            if borrower := self._take_borrower(lender, lendable, tokens):
+                return borrower
+        if idle in self._idle and self._take_idle(idle, reused, tokens):
+            return idle
+        if not self._free(self.bytes_for(tokens), keep=None):
+            return None
+        sequence = SequenceState(self._model, self._store, client)
+        self._reserve(sequence, tokens)
+        return sequence
+
     def _busy(self) -> list[SequenceState]:
         return [sequence for sequence in self._reserved if sequence not in self._idle]
 
-    def _closest(self, client: str, prompt: Packed) -> tuple[SequenceState | None, int]:
+    def _closest(
+        self, client: str, prompt: Packed, held: Collection[SequenceState] = ()
+    ) -> tuple[SequenceState | None, int]:
         """The idle sequence to go on with, and how many of its tokens would stay."""
-        shared = {s: s.reusable_tokens(prompt) for s in reversed(self._idle) if s.client == client}
+        free = (s for s in reversed(self._idle) if s.client == client and s not in held)
+        shared = {s: s.reusable_tokens(prompt) for s in free}
         shared = {s: n for s, n in shared.items() if n >= self._lent_tokens(s)}
         if self.limit < math.inf:
             # Taking another conversation's cache for a few shared tokens would cost it the rest.
@@ -173,10 +199,10 @@ class CachePool:
             self._evict_one(evictable)
         return True
 
-    def _evictable(self, keep: SequenceState | None) -> list[SequenceState]:
+    def _evictable(self, *keep: SequenceState | None) -> list[SequenceState]:
         """The idle sequences whose memory neither a busy one nor `keep` needs."""
         needed = set()
-        for sequence in [*self._busy(), keep]:
+        for sequence in [*self._busy(), *keep]:
             while sequence is not None and sequence not in needed:
                 needed.add(sequence)
                 sequence = self._lenders.get(sequence) if sequence.borrowed_tokens else None
@@ -202,3 +228,4 @@ class CachePool:
     def _forget_loans(self) -> None:
         """Those of sequences that have left the pool."""
         self._lenders = {s: x for s, x in self._lenders.items() if {s, x} <= self._reserved.keys()}
+        self._held = WeakKeyDictionary({h: s for h, s in self._held.items() if s in self._reserved})

@@ -15,6 +15,10 @@ from foveal.text.reply_format import ReplyFormat
 FinishReason = Literal["stop", "tool_calls", "length", "repetition"]
 
 
+class Holder:
+    """Stands for a conversation. While it lives, no other takes over its last cache."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Each prompt gets `choices` answers, one after another."""
@@ -31,6 +35,8 @@ class Request:
     client: str = OWNER  # Whose caches it may reuse.
     # Where later prompts are likely to part from these. By default it is the last whole chunk.
     branch_point: int | None = None
+    boundaries: Sequence[int] = ()  # Earlier lengths at which some may part, as documents end.
+    holder: Holder | None = None
     proposer: Callable[[Sequence[int]], Proposer] | None = None  # Makes one from a prompt.
     reply_format: ReplyFormat | None = None  # Without one, an answer is only text.
 

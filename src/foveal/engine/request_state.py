@@ -57,7 +57,8 @@ class RequestState:
     def admit(self) -> bool:
         """Takes a sequence from the pool, if that has the memory."""
         self._reserved_tokens = self.wanted_tokens
-        self.sequence = self._pool.take(self.request.client, self.prompt, self._reserved_tokens)
+        client, holder = self.request.client, self.request.holder
+        self.sequence = self._pool.take(client, self.prompt, self._reserved_tokens, holder)
         if self.sequence is not None:
             borrowed = self.sequence.borrowed_tokens
             self.restart()
@@ -77,7 +78,7 @@ class RequestState:
             lead = self._speculation.lead
             prompt = prompt[: max(len(prompt) - lead, 0)]
             branch_point = branch_point and max(branch_point - lead, 0)
-        self.sequence.set_prompt(prompt, branch_point)
+        self.sequence.set_prompt(prompt, branch_point, self.request.boundaries)
         self._report_progress()
 
     def release(self) -> None:

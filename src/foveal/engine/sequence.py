@@ -95,16 +95,19 @@ class SequenceState:
         self.cache.borrow(lender.cache, length, room, lender.shareable_tokens(length))
         self.ids, self._is_long = lender.ids[:length], lender._is_long
 
-    def set_prompt(self, prompt: Sequence[int], branch_point: int | None = None) -> None:
+    def set_prompt(
+        self, prompt: Sequence[int], branch_point: int | None = None, boundaries: Sequence[int] = ()
+    ) -> None:
         """Keeps what the cache shares with the prompt, and restores what the store has beyond.
 
         `branch_point` is the length at which later prompts are likely to part from this one, if
-        that is known. A cache that forgets can return only to where it took a snapshot.
+        that is known, and `boundaries` are earlier ones at which some may. A cache that forgets
+        can return only to where it took a snapshot.
         """
         self._model.check_budget(len(prompt))
         is_long = len(prompt) >= self._long_rope_from
         if self.cache.forgets:
-            self._plan_snapshots(prompt, branch_point)
+            self._plan_snapshots(prompt, branch_point, boundaries)
         self.truncate(self.reusable_tokens(packed_prompt := packed(prompt)))
         self.prompt, self._packed_prompt, self._is_long = prompt, packed_prompt, is_long
         self._peak_length = max(self._peak_length, len(prompt))  # Reserving may take the pages.
@@ -182,10 +185,12 @@ class SequenceState:
         is_long = len(prompt) >= self._long_rope_from
         return common_packed_prefix(own, prompt) if is_long == self._is_long else 0
 
-    def _plan_snapshots(self, prompt: Sequence[int], branch_point: int | None) -> None:
+    def _plan_snapshots(
+        self, prompt: Sequence[int], branch_point: int | None, boundaries: Sequence[int]
+    ) -> None:
         shared, end = common_prefix(self.ids, prompt), len(prompt)
         if branch_point is not None:
-            self._save_at = [branch_point]
+            self._save_at = [*boundaries, branch_point]
         elif CHUNK_TOKENS <= shared < len(self.prompt) - _REWRITTEN_TOKENS:
             self._save_at = [reusable(shared, self.client)]  # Where this one parts from the last.
         else:  # Wherever a question of up to a chunk begins, one of these lies shortly before it.

@@ -71,14 +71,14 @@ class ColdStart:
             message = f"{name} runs through transformers, which is slower: {reason}"
             warnings.warn(message, stacklevel=1)
         if reason or modules:
-            return _through_transformers(model, threshold, memory, folder), generation
+            return through_transformers(model, threshold, memory, folder), generation
 
         tokenizer = self.tokenizer
         # Prepared float32 weights would take four times the disk. Logits processors and other
         # tokenizers need transformers at every token.
         is_preparable = origin.weights != "float32" and generation.processors is None
         if not (is_preparable and isinstance(tokenizer, FastTokenizer) and origin.state):
-            return _native_over(model, name, threshold, memory, folder), generation
+            return native_over(model, name, threshold, memory, folder), generation
 
         fields = fingerprint_fields(identify(model, threshold, None), decoder_of(model).config)
         del fields["threshold"]
@@ -108,7 +108,7 @@ class ColdStart:
         return now
 
 
-def _native_over(
+def native_over(
     model: PreTrainedModel, name: str, threshold: float, memory: int | None, folder: Path | None
 ) -> NativeModel:
     """A `NativeModel` that shares the loaded model's tensors, and is not kept for later runs."""
@@ -122,7 +122,7 @@ def _native_over(
     )
 
 
-def _through_transformers(
+def through_transformers(
     model: PreTrainedModel, threshold: float, memory: int | None, folder: Path | None
 ) -> TransformersModel:
     if memory is not None:

@@ -27,6 +27,7 @@ from foveal.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from foveal.loading.cold_start import ColdStart
+    from foveal.loading.module import LoadedModule
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _open(name: str, weights: str) -> "OpenedModel":
 class OpenedModel:
     """Enough of a model to build and check a prompt, before waiting for its weights."""
 
-    def __init__(self, origin: Origin, start: "PreparedModel | ColdStart") -> None:
+    def __init__(self, origin: Origin, start: "PreparedModel | ColdStart | LoadedModule") -> None:
         self._origin, self._start = origin, start
         self.name, self.weights = origin.name, origin.weights
         self.tokenizer: Tokenizer = start.tokenizer

@@ -15,6 +15,9 @@ from foveal.text.tokenizer import Tokenizer
 # Fixed, because some templates put today's date in their default one.
 SYSTEM = "You are a careful assistant. Answer the question from the documents."
 SYSTEM_WITHOUT_DOCUMENTS = "You are a careful assistant."
+PASSAGES_LEAD = (
+    "These are only some passages of the documents, chosen for the question. The rest is not shown."
+)
 _LONGEST_TOKEN = 32  # In characters.
 
 
@@ -28,10 +31,24 @@ def build_chat(
 
     history: the earlier questions, each with its answer
     """
+    (_, system), *turns = chat_messages(documents, question, system, history)
+    return chat_of(system, [text for _, text in turns])
+
+
+def chat_of(system: str, texts: Sequence[str]) -> Chat:
+    """`texts` are the user's and the model's in turn."""
     # On a CPU, thinking delays an answer by minutes. "/think" is SmolLM3's and Qwen3's word for it.
-    thinking = "/think" in (system or "").split()
-    messages = plain_messages(chat_messages(documents, question, system, history))
+    thinking = "/think" in system.split()
+    messages = plain_messages([("system", system), *zip(cycle(["user", "assistant"]), texts)])
     return Chat(messages, template_kwargs={"enable_thinking": thinking})
+
+
+def default_system(has_documents: bool) -> str:
+    return SYSTEM if has_documents else SYSTEM_WITHOUT_DOCUMENTS
+
+
+def with_sections(sections: Sequence[str], question: str) -> str:
+    return "\n\n".join([*sections, f"Question: {question}"]) if sections else question
 
 
 def build_prompt(
@@ -96,8 +113,6 @@ def chat_messages(
 ) -> list[Turn]:
     """The messages of `build_chat`."""
     turns = [*(text for pair in history for text in pair), question]
-    if documents:
-        turns[0] = "\n\n".join([*map(section, documents), f"Question: {turns[0]}"])
-    if system is None:
-        system = SYSTEM if documents else SYSTEM_WITHOUT_DOCUMENTS
+    turns[0] = with_sections([section(document) for document in documents], turns[0])
+    system = default_system(bool(documents)) if system is None else system
     return [("system", system), *zip(cycle(["user", "assistant"]), turns)]

@@ -1,104 +1,108 @@
 """A conversation about documents, in which nothing is read twice."""
 
 import os
-import sys
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from foveal.documents.document import Document, check_text
-from foveal.documents.sources import Source, read_documents
-from foveal.engine.drafts import Proposer
-from foveal.engine.engine import Engine
-from foveal.engine.request import FinishReason, Request, Usage
-from foveal.engine.tokens import common_prefix
+from foveal.documents.document import Document
+from foveal.documents.sources import Source
+from foveal.engine.request import Holder, Request
 from foveal.errors import FovealError
-from foveal.loading.engine import start_engine
-from foveal.loading.opened import open_model
-from foveal.session.answer import Answer
-from foveal.session.drafts import open_draft, proposer_factory
-from foveal.session.prompt import build_chat, with_schema
-from foveal.session.schema import Schema, json_schema_of
-from foveal.settings import (
-    DEFAULT_THRESHOLD,
-    DEFAULT_WEIGHTS,
-    WeightChoice,
-    check_threshold,
-    memory_size,
-)
-from foveal.text.checks import check_reasoning, check_template_kwargs
-from foveal.text.messages import Chat, Effort, Reasoning
+from foveal.session.answer import Answer, Prompt, Transcript
+from foveal.session.corpus import AnySource, Corpus
+from foveal.session.history import History, Turn, View, keeping_to
+from foveal.session.model import DEFAULTS, AnyModel, CacheChoice, SharedModel, shared
+from foveal.session.prompter import Plan
+from foveal.session.question import Question
+from foveal.session.reader import Reader
+from foveal.session.schema import Schema
+from foveal.session.settings import Settings
+from foveal.session.survey import Survey
+from foveal.settings import DEFAULT_THRESHOLD, DEFAULT_WEIGHTS, ReadMode, WeightChoice
+from foveal.text.messages import Effort
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from foveal.decode.eagle.drafter import Drafter
 
 Stream = Generator[str, None, None]
 Listener = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str
-    schema: "Schema | None"
-    max_new_tokens: int | None
-    temperature: float
-    on_reasoning: Listener | None = None
-    seed: int | None = None  # `foveal batch` gives each job its own.
+Progress = Callable[[int, int], None]
 
 
 class Session:
     """A conversation with a model about `documents`: files, folders or `Document`s.
 
-    The weights load at the first question. What the model reads is kept in the prefix store;
-    `cache` is False to skip it, or a folder to keep it in. `on_progress` is called with the tokens
-    that are read and their total. `memory` bounds the cache, as in `enable`. `draft` is "lookup" or
-    a drafter's folder, for the same answers in fewer passes.
-
-    `reasoning` turns a model's thinking on or off, or names its effort, and `reasoning_budget`
-    bounds it in tokens. `template_kwargs` are further variables for the chat template. Use a
-    session from one thread at a time.
+    The model is a name or folder, whose weights load at the first question, or a `SharedModel` or
+    transformers model that other sessions may use too. Documents that exceed its window are read
+    as `read` says, by default in the passages that bear on each question. docs/sessions.md has
+    every argument. Use each session from one thread at a time.
     """
 
     def __init__(
         self,
-        name_or_folder: str | os.PathLike[str],
-        documents: Source | Iterable[Source] = (),
+        name_or_folder: AnyModel,
+        documents: AnySource | Iterable[AnySource] = (),
         *,
         system: str | None = None,
         weights: WeightChoice = DEFAULT_WEIGHTS,
         threshold: float = DEFAULT_THRESHOLD,
-        cache: bool | str | os.PathLike[str] = True,
-        on_progress: Callable[[int, int], None] | None = None,
+        cache: CacheChoice = True,
+        on_progress: Progress | None = None,
         memory: int | str | None = None,
         draft: "str | os.PathLike[str] | Drafter | None" = None,
         reasoning: bool | Effort | None = None,
         reasoning_budget: int | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        read: ReadMode = "auto",
+        passage_tokens: int | None = None,
+        any_order: bool = False,
+        exclude: str | Sequence[str] = (),
+        pages: str | Sequence[str] | None = None,
+        encoding: str | None = None,
+        embedder: str | None = None,
     ) -> None:
-        self._reasoning = _reasoning_of(reasoning, reasoning_budget)
-        if isinstance(documents, (str, os.PathLike, Document)):
-            documents = [documents]
-        read = read_documents(documents)
-        check_threshold(threshold)
-        self._threshold, self._cache, self._memory = threshold, cache, memory_size(memory)
-        self._model = open_model(os.fspath(name_or_folder), weights)
-        self._template_kwargs = {} if template_kwargs is None else template_kwargs
-        check_template_kwargs(self._template_kwargs, self._model.tokenizer.chat_template)
-        self._draft = open_draft(draft, self._model)
+        given = locals()
+        settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
+        sources = (
+            [documents] if isinstance(documents, str | os.PathLike | Document | int) else documents
+        )
+        store = name_or_folder.cache if isinstance(name_or_folder, SharedModel) else cache
+        corpus = Corpus(sources, settings, store)  # A mistake here need not wait for the model.
+        model = shared(name_or_folder, **{name: given[name] for name in DEFAULTS})
+        self._reader, self._holder = Reader(model, corpus, settings), Holder()
         self._on_progress = on_progress or (lambda done, total: None)
-        self._turns: tuple[Answer, ...] = ()
+        self._set_history(())
         # Weak, so that a stream which its reader drops ends at once.
         self._running: Callable[[], Stream | None] = lambda: None
-        self._turn_to(read, system)
+
+    @property
+    def model(self) -> SharedModel:
+        """Give it to other sessions, to share its weights and caches."""
+        return self._reader.model
+
+    @property
+    def settings(self) -> Settings:
+        return self._reader.settings
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """The files, folders and `Document`s, as they were given."""
+        return self._reader.corpus.sources
+
+    @property
+    def documents(self) -> tuple[Document, ...]:
+        return self._reader.corpus.documents
 
     @property
     def turns(self) -> tuple[Answer, ...]:
-        """The answers so far, each with its question."""
-        return self._turns
+        """The answers so far, each with its question, even if the model no longer sees them."""
+        return self._answers
 
     def ask(
         self,
@@ -109,6 +113,7 @@ class Session:
         on_text: Listener | None = None,
         schema: "Schema | None" = None,
         on_reasoning: Listener | None = None,
+        read: ReadMode | None = None,
     ) -> Answer:
         """Adds a turn. If it is interrupted, the answer so far stays in `turns`.
 
@@ -117,8 +122,8 @@ class Session:
         pydantic model, a whole answer is valid JSON, and its `parsed` is the value.
         """
         self._stop()
-        asked = Question(question, schema, max_new_tokens, temperature, on_reasoning)
-        return self._finish(self._start(self._turns, asked), on_text)
+        asked = Question(question, schema, max_new_tokens, temperature, read)
+        return self._finish(self._start(self._history, asked, on_reasoning), on_text)
 
     def stream(
         self,
@@ -128,11 +133,12 @@ class Session:
         temperature: float = 0.0,
         schema: "Schema | None" = None,
         on_reasoning: Listener | None = None,
+        read: ReadMode | None = None,
     ) -> Stream:
         """`ask`, yielding the text as it is written. The answer is then the last of `turns`."""
         self._stop()
-        asked = Question(question, schema, max_new_tokens, temperature, on_reasoning)
-        return self._start(self._turns, asked)
+        asked = Question(question, schema, max_new_tokens, temperature, read)
+        return self._start(self._history, asked, on_reasoning)
 
     def retry(
         self,
@@ -141,69 +147,104 @@ class Session:
         temperature: float = 0.7,
         on_text: Listener | None = None,
         on_reasoning: Listener | None = None,
+        read: ReadMode | None = None,
     ) -> Answer:
         """Replaces the last answer with a new one, under the same schema."""
         last = self._last("retry")
-        asked = Question(last.question, last.schema, max_new_tokens, temperature, on_reasoning)
-        return self._finish(self._start(self._turns[:-1], asked), on_text)
+        question, schema = last.answer.question, last.answer.schema
+        asked = Question(question, schema, max_new_tokens, temperature, read or last.read)
+        return self._finish(self._start(self._history[:-1], asked, on_reasoning), on_text)
 
     def undo(self) -> Answer:
         """Takes back the last turn, and returns it."""
-        last, self._turns = self._last("undo"), self._turns[:-1]
-        return last
+        last = self._last("undo")
+        self._set_history(self._history[:-1])
+        return last.answer
 
     def reset(self) -> None:
         """Takes back every turn. The documents stay read."""
         self._stop()
-        self._turns = ()
+        self._set_history(())
 
-    def read(self) -> None:
-        """Loads the model and reads the documents now, instead of at the first question."""
+    def read(self, *, max_new_tokens: int | None = None) -> None:
+        """Loads the model and reads or indexes the documents now, not at the first question.
+
+        With `max_new_tokens`, it first refuses a memory budget that cannot hold such a turn.
+        """
         self._stop()
-        if not self._turns:
-            opening, proposer = self._opening, self._new_proposer
-            request = Request(
-                [opening], max_new_tokens=0, branch_point=len(opening), proposer=proposer
+        request = self._reader.prepare(max_new_tokens)
+        if request is not None and not self._history:
+            list(
+                self.model.engine.stream(
+                    replace(request, holder=self._holder), None, self._on_progress
+                )
             )
-            list(self._engine.stream(request, on_progress=self._on_progress))
 
-    def _turn_to(self, documents: list[Document], system: str | None) -> None:
-        """Starts over on other documents, with the same model."""
-        if system is not None:
-            check_text("the system message", system)
-        self._model.check_size([document.text for document in documents])
-        self._documents, self._system = documents, system
-        self._turns = ()
-        vars(self).pop("_opening", None)
+    def add(self, *sources: AnySource) -> tuple[Document, ...]:
+        """Puts documents after the others, and returns them. The turns stay."""
+        before = set(self.documents)
+        self._turn_to(corpus=self._reader.corpus.plus(sources, self.settings, self.model.cache))
+        return tuple(document for document in self.documents if document not in before)
 
-    @cached_property
-    def _engine(self) -> Engine:
-        return start_engine(self._model, self._threshold, self._cache, memory=self._memory)
+    def drop(self, *names: AnySource) -> tuple[Document, ...]:
+        """Takes out documents, by their source or their name, and returns them. The turns stay."""
+        before = self.documents
+        self._turn_to(corpus=self._reader.corpus.minus(names))
+        after = set(self.documents)
+        return tuple(document for document in before if document not in after)
 
-    @cached_property
-    def _new_proposer(self) -> Callable[[Sequence[int]], Proposer] | None:
-        return proposer_factory(self._draft, self._engine.model)
+    def change(self, model: "AnyModel | None" = None, **arguments: Any) -> None:
+        """Replaces the model, or any keyword argument of `Session`. The turns stay."""
+        on_progress = arguments.pop("on_progress", self._on_progress)
+        of_model = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
+        if unknown := arguments.keys() - {each.name for each in fields(Settings)}:
+            raise FovealError(f"a session has no setting named {min(unknown)}")
+        settings, corpus = replace(self.settings, **arguments), self._reader.corpus
+        other = self.model.changed(model, **of_model)
+        if settings.of_files != self.settings.of_files or other.cache != self.model.cache:
+            corpus = Corpus(corpus.sources, settings, other.cache, corpus.dropped)
+        self._turn_to(other, corpus, settings)
+        self._on_progress = on_progress or (lambda done, total: None)
 
-    @cached_property
-    def _opening(self) -> list[int]:
-        """The tokens that come before the first question, whatever it is."""
-        a, b = (self._model.chat_prompt(self._chat((), question)).ids for question in "AB")
-        return a[: common_prefix(a, b)]
+    def state(self) -> dict[str, Any]:
+        """As JSON, all that shapes the next prompt besides the model, sources and settings."""
+        from foveal.session.state import State, to_data  # pydantic is slow to import.
 
-    def _chat(
-        self, history: Sequence[Answer], question: str, schema: "Schema | None" = None
-    ) -> Chat:
-        pairs = [(with_schema(t.question, json_schema_of(t.schema)), t.text) for t in history]
-        wanted = json_schema_of(schema)
-        chat = build_chat(self._documents, with_schema(question, wanted), self._system, pairs)
-        variables = {**chat.template_kwargs, **self._template_kwargs}
-        return replace(chat, schema=wanted, reasoning=self._reasoning, template_kwargs=variables)
-
-    def _last(self, action: str) -> Answer:
         self._stop()
-        if not self._turns:
+        return to_data(State(self._history, self._reader.corpus.dropped, self._reader.order))
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Replaces the turns with those of `state`. Each needs only its "question" and "text"."""
+        from foveal.session.state import from_data
+
+        self._stop()
+        saved = from_data(state, self._reader.corpus.with_dropped(()).documents)
+        corpus = self._reader.corpus.with_dropped(saved.dropped_documents)
+        self._reader = Reader(self.model, corpus, self.settings, saved.order)
+        self._set_history(keeping_to(saved.history, corpus.documents))
+
+    def _turn_to(
+        self,
+        model: SharedModel | None = None,
+        corpus: Corpus | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        old = self._reader
+        new = Reader(model or old.model, corpus or old.corpus, settings or old.settings, old.order)
+        self._stop()
+        history = keeping_to(self._history, new.corpus.documents)
+        if new.model is not old.model:  # It reads all anyway, and may have room for more turns.
+            history = tuple(replace(x, view=View(0, x.view.passages_from)) for x in history)
+        self._reader, self._history = new, history
+
+    def _set_history(self, history: History) -> None:
+        self._history, self._answers = history, tuple(turn.answer for turn in history)
+
+    def _last(self, action: str) -> Turn:
+        self._stop()
+        if not self._history:
             raise FovealError(f"there is no turn to {action}")
-        return self._turns[-1]
+        return self._history[-1]
 
     def _stop(self) -> None:
         """Ends a stream that was left unfinished."""
@@ -215,92 +256,54 @@ class Session:
             for text in stream:
                 if on_text is not None:
                     on_text(text)
-        return self._turns[-1]
+        return self._answers[-1]
 
-    def _start(self, history: tuple[Answer, ...], asked: Question) -> Stream:
+    def _start(self, history: History, asked: Question, on_reasoning: Listener | None) -> Stream:
         """Checks a turn and loads the model at once. The answer begins when the stream is read."""
-        stream = self._answer(history, asked, self._request(history, asked))
+        plan = self._reader.plan(asked, history)
+        if isinstance(plan, Survey):
+            self.model.load()
+            stream = self._survey(history, plan, on_reasoning)
+        else:
+            stream = self._answer(history, plan, self._request(plan.prompt), on_reasoning)
         self._running = weakref.ref(stream)
         return stream
 
-    def _request(self, history: Sequence[Answer], asked: Question) -> Request:
-        max_new_tokens, temperature = asked.max_new_tokens, asked.temperature
-        _check_turn(asked.text, max_new_tokens, temperature)
-        prepared = self._model.chat_prompt(self._chat(history, asked.text, asked.schema))
-        prompt = prepared.ids
-        engine = self._engine
-        limit = engine.answer_limit(len(prompt), max_new_tokens)
-        seed = _seed_from_torch() if asked.seed is None and temperature else asked.seed
-        return Request(
-            [prompt],
-            engine.settings.sampling(prompt, limit, float(temperature), seed),
-            max_new_tokens,
-            # Finding it tokenises the documents twice more, and only such a cache needs it.
-            branch_point=len(self._opening) if engine.model.traits.forgets else None,
-            proposer=self._new_proposer,
-            reply_format=prepared.reply_format,
-        )
+    def _request(self, prompt: Prompt) -> Request:
+        return replace(self._reader.prompter.request(prompt), holder=self._holder)
 
-    def _answer(self, history: tuple[Answer, ...], asked: Question, request: Request) -> Stream:
-        """Yields the answer's text, and then adds it to the turns, even if it was cut off."""
-        stats, usage = self._engine.model.stats, Usage()
-        stats_before, start = replace(stats), time.perf_counter()
-        pieces: list[str] = []
-        thoughts: list[str] = []
-        reason: FinishReason | None = None
-        try:
-            with closing(self._engine.stream(request, usage, self._on_progress)) as deltas:
+    def _survey(self, history: History, survey: Survey, on_reasoning: Listener | None) -> Stream:
+        def take_note(prompt: Prompt, on_progress: Progress) -> Answer:
+            def tell_both(done: int, total: int) -> None:
+                on_progress(done, total)
+                self._on_progress(done, total)
+
+            engine, request = self.model.engine, self._request(prompt)
+            transcript = Transcript(prompt, engine.model.stats)
+            with closing(engine.stream(request, transcript.usage, tell_both)) as deltas:
                 for delta in deltas:
-                    reason = delta.finish_reason
-                    if delta.reasoning:
-                        thoughts.append(delta.reasoning)
-                        if asked.on_reasoning is not None:
-                            asked.on_reasoning(delta.reasoning)
+                    transcript.add(delta)
+            return transcript.answer()
+
+        plan = survey.carry_out(take_note)
+        yield from self._answer(history, plan, self._request(plan.prompt), on_reasoning)
+
+    def _answer(
+        self, history: History, plan: Plan, request: Request, on_reasoning: Listener | None
+    ) -> Stream:
+        """Yields the answer's text, and then adds it to the turns, even if it was cut off."""
+        engine = self.model.engine
+        transcript = Transcript(plan.prompt, engine.model.stats)
+        try:
+            with closing(engine.stream(request, transcript.usage, self._on_progress)) as deltas:
+                for delta in deltas:
+                    transcript.add(delta)
+                    if delta.reasoning and on_reasoning is not None:
+                        on_reasoning(delta.reasoning)
                     if delta.text:
-                        pieces.append(delta.text)
                         yield delta.text
         finally:
-            if usage.completion_tokens:
-                exact = stats.exact - stats_before.exact
-                visible = stats.visible - stats_before.visible
-                answer = Answer(
-                    question=asked.text,
-                    text="".join(pieces),
-                    finish_reason=reason or "interrupted",
-                    prompt_tokens=usage.prompt_tokens,
-                    cached_tokens=usage.cached_tokens,
-                    new_tokens=usage.completion_tokens,
-                    prefill_seconds=usage.first_token_time - start,
-                    decode_seconds=usage.last_token_time - usage.first_token_time,
-                    exact_fraction=exact / visible if visible else 1.0,
-                    drafted_tokens=usage.drafted_tokens,
-                    accepted_tokens=usage.accepted_tokens,
-                    reasoning="".join(thoughts),
-                    reasoning_tokens=usage.reasoning_tokens,
-                    schema=asked.schema,
-                )
-                self._turns = (*history, answer)
-
-
-def _reasoning_of(choice: bool | Effort | None, budget: int | None) -> Reasoning:
-    enabled, effort = (choice, None) if isinstance(choice, bool) else (None, choice)
-    check_reasoning(reasoning := Reasoning(enabled, effort, budget))
-    return reasoning
-
-
-def _check_turn(question: str, max_new_tokens: int | None, temperature: float) -> None:
-    check_text("the question", question)
-    if not question.strip():
-        raise FovealError("the question is empty")
-    if max_new_tokens is not None and (not isinstance(max_new_tokens, int) or max_new_tokens < 1):
-        raise FovealError(
-            f"max_new_tokens must be a whole number from 1 up, not {max_new_tokens!r}"
-        )
-    if not 0 <= temperature <= sys.float_info.max:
-        raise FovealError(f"temperature must be a finite number from 0 up, not {temperature!r}")
-
-
-def _seed_from_torch() -> int | None:
-    """Lets `torch.manual_seed` repeat an answer. A program without torch has set no such seed."""
-    torch = sys.modules.get("torch")
-    return None if torch is None else int(torch.randint(2**63 - 1, (), device="cpu"))
+            if transcript.usage.completion_tokens:
+                read = plan.prompt.question.read
+                turn = Turn(transcript.answer(), read, plan.passages, plan.view)
+                self._set_history((*history, turn))

@@ -1,7 +1,7 @@
 """Works out which stored segments hold the longest beginning of a prompt."""
 
 import hashlib
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -106,6 +106,32 @@ class PrefixMatch:
             if not route or step.segment.start < route[-1].segment.start:
                 route.append(step)
         return route[::-1]
+
+
+def stored_texts(
+    segments: Iterable[Segment], tokens_of: Callable[[Segment], Sequence[int]]
+) -> Iterator[list[int]]:
+    """Joins segments of one key into the texts that they hold, each as far as it goes."""
+    starting: dict[int, dict[str, list[Segment]]] = {}  # By their start, and then their parent.
+    for segment in segments:
+        starting.setdefault(segment.start, {}).setdefault(segment.parent, []).append(segment)
+    starts = sorted(starting)
+    pending: list[tuple[list[int], Segment]] = []
+
+    def push_followers(text: list[int], first: int) -> bool:
+        """Those that branch off from this length on. True if one goes on from the text's end."""
+        digests, followers = _PrefixDigests(text), []
+        for start in starts[bisect_left(starts, first) : bisect_right(starts, len(text))]:
+            followers += starting[start].pop(digests[start], [])
+        pending.extend((text, segment) for segment in followers)
+        return any(segment.start == len(text) for segment in followers)
+
+    push_followers([], 0)
+    while pending:
+        before, segment = pending.pop()
+        text = [*before[: segment.start], *tokens_of(segment)]
+        if not push_followers(text, segment.start + 1):
+            yield text
 
 
 class _PrefixDigests:

@@ -3,7 +3,7 @@
 import errno
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from foveal import progress
 from foveal.cache.base import ModelCache
+from foveal.engine.store.clients import OWNER
 from foveal.engine.store.folder import Folder, Segment
-from foveal.engine.store.match import PrefixMatch, Step
+from foveal.engine.store.match import PrefixMatch, Step, stored_texts
 from foveal.engine.tokens import CHUNK_TOKENS
 from foveal.errors import FovealError
 from foveal.formats import PREFIX
@@ -35,7 +36,7 @@ class PrefixStore:
 
     def match(self, ids: Sequence[int], is_long: bool, client: str) -> PrefixMatch:
         """Begins a prompt's use of the store. `is_long` tells LongRoPE's two sets of keys apart."""
-        match = PrefixMatch(digest([self._model.fingerprint, is_long]) + client, client, ids)
+        match = PrefixMatch(self._key(is_long, client), client, ids)
         try:
             self._folder.create()
             self._folder.sweep()
@@ -71,6 +72,14 @@ class PrefixStore:
             except (OSError, FovealError) as error:
                 self._stop_saving(match, error)
 
+    def texts(self) -> Iterator[list[int]]:
+        """The tokens of each of the owner's stored texts that no other continues."""
+        for is_long in (False, True):
+            match = PrefixMatch(self._key(is_long, OWNER), OWNER, ())
+            with suppress(OSError):
+                own = [segment for segment in self._folder.segments() if segment.key == match.key]
+                yield from stored_texts(own, partial(self._tokens_of, match))
+
     def remove_damaged(self, match: PrefixMatch) -> bool:
         """Checks a prompt's segments whole, after a read in place failed. True if any is bad."""
         for step in match.steps:
@@ -81,6 +90,9 @@ class PrefixStore:
             except FovealError as error:
                 self._discard(match, step.segment, error)
         return any(step.segment in match.unusable for step in match.steps)
+
+    def _key(self, is_long: bool, client: str) -> str:
+        return digest([self._model.fingerprint, is_long]) + client
 
     def _tokens_of(self, match: PrefixMatch, segment: Segment) -> list[int]:
         try:

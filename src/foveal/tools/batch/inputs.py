@@ -13,6 +13,7 @@ from pathlib import Path
 
 import xxhash
 
+from foveal.documents.exclusion import Exclusion
 from foveal.documents.folders import files_in
 from foveal.documents.limits import MAX_CONTAINER
 from foveal.errors import FovealError
@@ -55,10 +56,9 @@ class Inputs:
                 return True
         return os.path.realpath(path) in (self._jobs, self._output)
 
-    def documents_digest(self, paths: Sequence[str]) -> str:
-        return digest(
-            [self._document_digests(Path(path)) for path in paths if not self.is_output(path)]
-        )
+    def documents_digest(self, paths: Sequence[str], exclude: Sequence[str] = ()) -> str:
+        own = (Path(path) for path in paths if not self.is_output(path))
+        return digest([self._document_digests(path, exclude) for path in own])
 
     def model_digest(self) -> str:
         """A digest of a folder's or a GGUF's files, or of a Hub model's revision. It loads none."""
@@ -91,13 +91,15 @@ class Inputs:
             Checkpoint(self.model)  # Raises, with the cause in plain words.
             raise FovealError(f"cannot open the model {self.model}: {error}") from error
 
-    def _document_digests(self, path: Path) -> object:
+    def _document_digests(self, path: Path, exclude: Sequence[str]) -> object:
         """A file's digest, or the name and digest of each file that is read from a folder."""
         try:
+            exclusion = Exclusion(exclude)
             if not path.is_dir():
-                return self._file_digest(path, MAX_CONTAINER)
+                return "" if exclusion.has_file(path) else self._file_digest(path, MAX_CONTAINER)
             with warnings.catch_warnings(action="ignore"):  # The reader names what it skips.
-                names = [name for name in files_in(path) if not self.leave_out(path / name)]
+                listed = files_in(path, exclusion.within(path))
+            names = [name for name in listed if not self.leave_out(path / name)]
         except (OSError, FovealError):
             return None
         files = ((name.as_posix(), self._file_digest(path / name, MAX_CONTAINER)) for name in names)

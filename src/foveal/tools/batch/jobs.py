@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from foveal.errors import FovealError
+from foveal.session.question import Question
+from foveal.session.settings import Settings as SessionSettings
+from foveal.settings import ReadMode
 from foveal.text.messages import Effort
 from foveal.tools.batch.schema import SOURCES, JobFields, parse_fields
 
@@ -19,7 +22,7 @@ _LONGEST_LINE = 64_000_000
 
 @dataclass(frozen=True)
 class Settings:
-    """The command's options that affect answers. A job may override `system` and the next two.
+    """The command's options that affect answers. A job may override those that it has too.
 
     Fields with `compare=False` are left out of the jobs' keys.
     """
@@ -36,6 +39,11 @@ class Settings:
     reasoning: bool | Effort | None = None
     reasoning_budget: int | None = None
     template_kwargs: dict[str, Any] | None = None
+    read: ReadMode = field(default="auto", compare=False)
+    pages: tuple[str, ...] | None = field(default=None, compare=False)
+    exclude: tuple[str, ...] = field(default=(), compare=False)
+    passage_tokens: int | None = None
+    any_order: bool = False
 
     @property
     def keyed(self) -> "Settings":
@@ -48,6 +56,17 @@ class Settings:
         names = ("reasoning", "reasoning_budget", "template_kwargs")
         return {name: getattr(self, name) for name in names}
 
+    def for_session(self, context: "Context") -> SessionSettings:
+        return SessionSettings(
+            system=context.system,
+            passage_tokens=self.passage_tokens,
+            any_order=self.any_order,
+            exclude=context.exclude,
+            pages=context.pages or None,
+            encoding=self.encoding,
+            **self.prompting,
+        )
+
 
 @dataclass(frozen=True)
 class Context:
@@ -56,6 +75,8 @@ class Context:
     paths: tuple[str, ...] = ()
     text: str | None = None
     system: str | None = None
+    pages: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +94,7 @@ class Job:
     question: str = ""
     temperature: float = 0.0
     seed: int | None = None
+    read: ReadMode = "auto"
     # An answer that ended by itself is the same under any limit that it fits in.
     max_new_tokens: int | None = field(default=None, compare=False)
     columns: dict[str, Any] = field(default_factory=dict, compare=False)  # Copied to the result.
@@ -85,6 +107,10 @@ class Job:
         """`seed`, or one derived from the job, so that order and worker change no answer."""
         usual = int(digest([self.id, self.question, self.repeat]), 16)
         return (usual if self.seed is None else self.seed) % 2**63
+
+    def asked(self, settings: Settings) -> Question:
+        limit, seed = self.max_new_tokens, self.sampling_seed
+        return Question(self.question, settings.schema, limit, self.temperature, self.read, seed)
 
 
 def read_jobs(path: Path, settings: Settings, keep: Sequence[str] = ()) -> list[Job]:
@@ -187,14 +213,23 @@ def _job(given: dict[str, Any], folder: Path, settings: Settings) -> Job:
         return Job(id=name, error="the job's document is null or empty")
     paths = tuple(_shortest(folder / path) for path in own.paths)
     temperature = settings.temperature if own.temperature is None else own.temperature
+    system = settings.system if own.system is None else own.system
+    # The command's pages and exclusions are about files, and so mean nothing to a job without any.
+    pages = _tuple(own.pages, (settings.pages or ()) if paths else ())
+    exclude = _tuple(own.exclude, settings.exclude if paths else ())
     return Job(
         id=name,
-        reading=Context(paths, own.text, settings.system if own.system is None else own.system),
+        reading=Context(paths, own.text, system, pages, exclude),
+        read=own.read or settings.read,
         question=own.question,
         max_new_tokens=data.get("max_new_tokens", settings.max_new_tokens),
         temperature=float(temperature) if abs(temperature) < 1e300 else math.inf,
         seed=own.seed,
     )
+
+
+def _tuple(own: str | list[str] | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return usual if own is None else (own,) if isinstance(own, str) else tuple(own)
 
 
 def _shortest(path: Path) -> str:

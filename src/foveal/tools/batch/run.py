@@ -44,7 +44,7 @@ class Run:
                     self._add(job, {"error": job.error})
             if not (groups := grouped(job for job in pending if not job.error)):
                 break
-            tasks = [Task(g, self._model(), self._documents(g[0].reading.paths)) for g in groups]
+            tasks = [Task(g, self._model(), self._documents(g[0])) for g in groups]
             with closing(answerer(tasks)) as outcomes:
                 for key, outcome in outcomes:
                     self._add(self._jobs[key], outcome)
@@ -56,10 +56,13 @@ class Run:
     def _forget_digests(self) -> None:
         """Clears the cached digests, so that each input is hashed again when it is next needed."""
         self._model = cache(self._inputs.model_digest)
-        self._documents = cache(self._inputs.documents_digest)
+        self._files = cache(self._inputs.documents_digest)
+
+    def _documents(self, job: Job) -> str:
+        return self._files(job.reading.paths, job.reading.exclude)
 
     def _digest(self, job: Job) -> str:
-        return digest([self._model(), self._documents(job.reading.paths)])
+        return digest([self._model(), self._documents(job)])
 
     def _stamp(self, job: Job, outcome: Outcome, limit: int | None) -> str:
         """An answer's `inputs`: a digest of what it depends on, apart from the job's key."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from foveal.errors import FovealError
+from foveal.settings import ReadMode
 
 SOURCES = {"document", "documents", "text"}
 _PATH = re.compile("[^\0\ud800-\udc7f\udd00-\udfff]+")  # The other surrogates stand for bytes.
@@ -26,6 +27,9 @@ class JobFields(BaseModel, strict=True, extra="forbid"):
     max_new_tokens: Annotated[int | None, Field(description="a whole number")] = None
     temperature: Annotated[int | float | None, Field(description="a number")] = None
     seed: Annotated[int | None, Field(description="a whole number")] = None
+    read: Annotated[ReadMode | None, Field(description="auto, whole, passages or parts")] = None
+    pages: Annotated[str | list[str] | None, Field(description='a string such as "3-7"')] = None
+    exclude: Annotated[str | list[str] | None, Field(description="a pattern or a list")] = None
 
     @property
     def paths(self) -> list[str]:

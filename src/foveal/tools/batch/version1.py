@@ -26,6 +26,8 @@ def jobs_by_key(jobs: Sequence[Job], settings: Settings) -> dict[str, Job]:
     salt = [settings.model, settings.keyed.weights, settings.threshold, settings.encoding]
     found, seen = {}, Counter[str]()
     for job in jobs:
+        if job.reading.pages or job.reading.exclude or job.read in ("passages", "parts"):
+            continue
         paths = [os.path.normpath(path) for path in job.reading.paths]
         reading = [paths, job.reading.text, job.reading.system]
         asked = [job.question, job.max_new_tokens or DEFAULT_LIMIT, job.temperature, job.seed]

@@ -1,38 +1,43 @@
 """Answering jobs with one model, in this process."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from foveal.documents.document import Document
-from foveal.documents.sources import read_documents
 from foveal.errors import FovealError
 from foveal.models.native import NativeModel
-from foveal.session.session import Question, Session
-from foveal.tools.batch.flight import Flight, failure
+from foveal.session.answer import Answer, Prompt
+from foveal.session.corpus import Corpus
+from foveal.session.model import SharedModel
+from foveal.session.prompter import Prompter
+from foveal.session.reader import Reader
+from foveal.session.survey import Survey
+from foveal.settings import WeightChoice
+from foveal.tools.batch.flight import Ended, Flight
 from foveal.tools.batch.inputs import Inputs
-from foveal.tools.batch.jobs import Job, Settings
+from foveal.tools.batch.jobs import Context, Job, Settings
 from foveal.tools.batch.tasks import CHANGED, Outcome, Task
 
 _JOBS_AT_ONCE = 8
 
 
 class Worker:
-    def __init__(
-        self,
-        settings: Settings,
-        inputs: Inputs,
-        cache: bool,
-        on_progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> None:
-        options: dict[str, Any] = {"weights": settings.weights, "threshold": settings.threshold}
-        options |= settings.prompting
-        self._session = Session(settings.model, cache=cache, memory=settings.memory, **options)
-        self._encoding, self._schema, self._inputs = settings.encoding, settings.schema, inputs
-        self._on_progress = on_progress
-        model = self._session._engine.model  # If it cannot load, that is the run's error.
+    def __init__(self, settings: Settings, inputs: Inputs, cache: bool) -> None:
+        self._settings, self._inputs = settings, inputs
+        usual = settings.for_session(Context())
+        self._model = SharedModel(
+            settings.model,
+            weights=cast(WeightChoice, settings.weights),
+            threshold=settings.threshold,
+            cache=cache,
+            memory=settings.memory,
+        )
+        # A mistake in the options, or a model that cannot load, is the run's error and no job's.
+        Prompter(self._model, usual, has_documents=False)
+        model = self._model.engine.model
         # A budget is for one cache, and transformers' modules gain nothing from company.
         is_batched = settings.memory is None and isinstance(model, NativeModel)
         self._most_jobs = _JOBS_AT_ONCE if is_batched else 1
@@ -40,41 +45,72 @@ class Worker:
 
     def answer(self, tasks: Iterable[Task]) -> Generator[tuple[str, Outcome], None, None]:
         """Yields the key and outcome of each job as it ends. Several are answered at once."""
-        flight = Flight(self._session._engine, self._most_jobs, self._on_progress)
-        with closing(flight):
-            for task in tasks:
-                try:
-                    self._turn_to(task)
-                except Exception as error:
-                    yield from ((job.key, failure(error)) for job in task.jobs)
-                    continue
-                for job in task.jobs:
-                    yield from self._start(job, flight)
-            yield from flight.land()
+        with closing(Flight(self._model.engine, self._most_jobs)) as flight:
+            for key, result in self._fly(tasks, flight):
+                yield key, _outcome(result)
 
-    def _start(self, job: Job, flight: Flight) -> Iterator[tuple[str, Outcome]]:
-        settings = self._schema, job.max_new_tokens, job.temperature
+    def _fly(self, tasks: Iterable[Task], flight: Flight) -> Ended:
+        for task in tasks:
+            try:
+                reader = self._checked_reader(task)
+            except Exception as error:
+                yield from ((job.key, error) for job in task.jobs)
+                continue
+            for job in task.jobs:
+                yield from self._start(job, reader, flight)
+        yield from flight.land()
+
+    def _start(self, job: Job, reader: Reader, flight: Flight) -> Ended:
+        def take_note(prompt: Prompt, _: Callable[[int, int], None]) -> Answer:
+            request = reader.prompter.request(prompt)
+            [(_key, note)] = *flight.add(job.key, prompt, request), *flight.land()
+            if isinstance(note, Exception):
+                raise note
+            return note
+
         try:
-            asked = Question(job.question, *settings, seed=job.sampling_seed)
-            request = self._session._request((), asked)
+            plan = reader.plan(job.asked(self._settings))
+            if isinstance(plan, Survey):
+                yield from flight.land()  # Or a kill would lose what ends during the notes.
+                plan = plan.carry_out(take_note)
+            request = reader.prompter.request(plan.prompt)
         except Exception as error:
-            yield job.key, failure(error)
+            yield job.key, error
         else:
-            yield from flight.add(job.key, request)
+            yield from flight.add(job.key, plan.prompt, request)
 
-    def _turn_to(self, task: Task) -> None:
-        reading = task.jobs[0].reading
-        if own := next(filter(self._inputs.is_output, reading.paths), None):
+    def _checked_reader(self, task: Task) -> Reader:
+        context = task.jobs[0].reading
+        if own := next(filter(self._inputs.is_output, context.paths), None):
             raise FovealError(f"{own} is this run's own output; ask about a copy")
-        inline = [] if reading.text is None else [Document("text", reading.text)]
-        documents = read_documents([*reading.paths, *inline], self._encoding, self._leave_out)
+        reader = self._reader(context)
         # The task's digests were taken before the reading, so equal ones mean no change during it.
-        found = self._model_digest, self._inputs.documents_digest(reading.paths)
+        found = self._model_digest, self._inputs.documents_digest(context.paths, context.exclude)
         if found != (task.model_digest, task.documents_digest):
             raise FovealError(CHANGED)
-        self._session._turn_to(documents, reading.system)
+        return reader
+
+    def _reader(self, context: Context) -> Reader:
+        inline = [] if context.text is None else [Document("text", context.text)]
+        settings, sources = self._settings.for_session(context), [*context.paths, *inline]
+        corpus = Corpus(sources, settings, self._model.cache, leave_out=self._leave_out)
+        return Reader(self._model, corpus, settings)
 
     def _leave_out(self, path: Path) -> bool:
         if left_out := self._inputs.leave_out(path):
             warnings.warn(f"skipped {path}: a batch's jobs, results or log", stacklevel=1)
         return left_out
+
+
+def _outcome(result: Answer | Exception) -> Outcome:
+    """Whatever went wrong, the other jobs go on; a resumed run would only stop here again."""
+    if isinstance(result, Exception):
+        return {"error": str(result) if isinstance(result, FovealError) else repr(result)}
+    return {
+        "answer": result.text,
+        **({"reasoning": result.reasoning} if result.reasoning else {}),
+        "finish_reason": result.finish_reason,
+        "prompt_tokens": result.prompt_tokens,
+        "new_tokens": result.new_tokens,
+        **({"read": result.read.as_json()} if result.read else {}),
+    }
