@@ -137,7 +137,7 @@ def test_the_window_is_exact(run, folder, tokenizer, over):
     Path("a.txt").write_text("1" * (1200 + over - frame))
     if over > 0:  # Refused before the weights are looked for.
         folder = shutil.copytree(folder, "copy", ignore=shutil.ignore_patterns("*.safetensors"))
-    result = run("ask", "a.txt", "-q", "Why?", "--model", folder, "--json")
+    result = run("ask", "a.txt", "-q", "Why?", "--model", folder, "--json", "--whole")
     if over > 0:
         assert result.code == 1
         assert "1201 tokens but the model's window is 1200" in result.err[0]

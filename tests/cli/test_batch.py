@@ -58,6 +58,7 @@ def test_each_document_is_read_once_and_answered_as_ask_would(run, command, fold
         "resumed": 0,
         "stale": 0,
         "errors": 0,
+        "from_passages": 0,
     }
     rows, computed = read_lines(), len(seen)
     assert [(row["line"], row["id"]) for row in rows] == [

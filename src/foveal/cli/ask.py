@@ -27,6 +27,7 @@ def ask(
     reasoning_budget: options.ReasoningBudget = None,
     template_kwargs: options.TemplateKwargs = None,
     encoding: options.Encoding = None,
+    whole: options.Whole = False,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
     draft: options.Draft = None,
@@ -38,6 +39,7 @@ def ask(
         raise FovealError("the question is empty")
     setup = Setup(model, weights, threshold, threads, as_json, memory, draft, max_new_tokens)
     prompting = options.prompting(reasoning, reasoning_budget, template_kwargs)
+    prompting["read"] = "whole" if whole else "auto"
     wanted = options.schema(schema)
     session = setup.open(files, encoding, system, not no_cache, prompting)
     answer = session.ask(
