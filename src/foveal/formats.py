@@ -19,6 +19,7 @@ TRAINING = Format("foveal-training", 1)  # Its checkpoint.
 DRAFTER = Format("foveal-drafter", 1)  # What `Drafter.save` writes.
 CONCEPT = Format("foveal-concept", 1)  # What `ConceptDetector.save` writes.
 RESULTS = Format("foveal-results", 2)  # Each line that `foveal batch` writes.
+CHAT = Format("foveal-chat", 1)  # What `foveal chat` saves.
 
 # Only a cache, which each release prepares again. Between releases, raise the version whenever the
 # same source would be prepared differently.

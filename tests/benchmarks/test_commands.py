@@ -27,6 +27,12 @@ def test_killed_saves(run, small_folder):
         run(f"killed_saves --model {small_folder} --kills 1")
 
 
+def test_rendering(run_commands):
+    tokens, drawn, raw = numbers(run_commands("rendering --rounds 1").splitlines()[2])
+    assert tokens > 10_000
+    assert drawn > raw > 0
+
+
 def test_second_question(run, small_folder):
     out = run(f"second_question --model {small_folder} --tokens 600 --threads 1")
     shares = [int(a) / int(b) for a, b in re.findall(r"(\d+) of (\d+) tokens cached", out)]

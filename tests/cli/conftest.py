@@ -1,3 +1,5 @@
+import io
+import json
 import sys
 import warnings
 from types import SimpleNamespace
@@ -23,3 +25,29 @@ def run(capfd, monkeypatch, tmp_path, set_threads):
         return SimpleNamespace(code=code, out=out, err=lines)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def chats(tmp_path_factory, monkeypatch):
+    """Each test's own folder of saved chats, so that none touches the user's."""
+    root = tmp_path_factory.mktemp("data") / "foveal"
+    monkeypatch.setenv("FOVEAL_DATA_DIR", str(root))
+    return root / "chats"
+
+
+@pytest.fixture
+def talk(run, monkeypatch, small_folder):
+    """Pipes lines, parted by |, into `foveal chat`. A new chat gets a tiny model."""
+
+    def talk(lines, *arguments):
+        stdin = io.TextIOWrapper(io.BytesIO(lines.replace("|", "\n").encode()))
+        monkeypatch.setattr(sys, "stdin", stdin)
+        is_new = not {"-c", "-r"} & set(arguments)
+        new = ["-m", small_folder, "--max-new-tokens", 3] if is_new else []
+        result = run("chat", *new, *arguments, "--json", "--threads", 1)
+        result.answers = [json.loads(line) for line in result.out.splitlines()]
+        result.errors = [line for line in result.err if line.startswith("error")]
+        result.warnings = [line for line in result.err if line.startswith("warning")]
+        return result
+
+    return talk

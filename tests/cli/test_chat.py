@@ -7,6 +7,8 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from foveal import Session
+
 from helpers.text import prose
 
 pytestmark = pytest.mark.pretrained
@@ -31,12 +33,13 @@ def test_commands_from_a_pipe(run, folder, monkeypatch):
     assert result.code == 1
 
 
-def test_a_terminal_has_editing_history_and_ctrl_c(save_tiny, tokenizer, store):
+def test_a_terminal_has_editing_history_and_ctrl_c(save_tiny, tokenizer, store, chats):
     # A tiny model writes thousands of tokens a second, and Ctrl-C must come before its last.
     command = ["chat", "--model", str(save_tiny(tokenizer=tokenizer))]
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     foveal = str(Path(sys.executable).parent / "foveal")
     store.mkdir()
+    Session(command[-1]).read()  # So that the child starts warm.
     (store / "chat-history").write_text("\n# before\n+An old question\n")
     with pexpect.spawn(foveal, command, env=environment, timeout=120) as chat:
 
@@ -54,13 +57,22 @@ def test_a_terminal_has_editing_history_and_ctrl_c(save_tiny, tokenizer, store):
         chat.expect_exact("(interrupted)")
         type_in("/undo\r")
         chat.expect_exact("Took back: Not An old question")
+        type_in("/hel\t")
+        chat.expect_exact("p")
+        chat.send("\r")
+        chat.expect_exact("leave, as Ctrl-D does")
+        type_in("/set length 2\r")
+        type_in('"""Two\rlines"""\r')
+        chat.expect_exact("(stopped at the limit)")
         type_in("\x04")
         chat.expect(pexpect.EOF)
     assert chat.exitstatus == 0
+    (turn,) = json.loads((chats / "not-an-old-question.json").read_text())["conversation"]["turns"]
+    assert turn["question"] == "Two\nlines"
     assert "+Not An old question" in (store / "chat-history").read_text()
 
 
-def test_a_budget_must_hold_the_first_turn_before_anything_is_read(run, folder):
-    result = run("chat", "--model", folder, "--memory", "0.15MB", "--max-new-tokens", 900)
+def test_a_budget_must_hold_the_first_turn_before_anything_is_read(run, small_folder):
+    result = run("chat", "--model", small_folder, "--memory", "0.15MB", "--max-new-tokens", 900)
     assert result.code == 1
     assert "tokens needs at least 1MB" in result.err[-1]

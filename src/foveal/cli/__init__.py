@@ -15,7 +15,8 @@ from foveal.cli import cache
 from foveal.cli.ask import ask
 from foveal.cli.batch import batch
 from foveal.cli.bench import bench
-from foveal.cli.chat import chat
+from foveal.cli.chat import listing
+from foveal.cli.chat.command import chat as chat_command
 from foveal.cli.check import check
 from foveal.cli.console import note
 from foveal.cli.convert import convert
@@ -30,8 +31,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, batch, check, inspect, bench, convert):
+for command in (ask, chat_command, serve, batch, check, inspect, bench, convert):
     app.command()(command)
+app.add_typer(listing.app, name="chats")
 app.add_typer(cache.app, name="cache")
 
 

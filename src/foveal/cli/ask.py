@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from foveal.cli import options
-from foveal.cli.answers import Setup
+from foveal.cli.answers import Display
 from foveal.errors import FovealError
-from foveal.settings import DEFAULT_WEIGHTS
+from foveal.host.threads import set_threads
+from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 
 def ask(
@@ -25,29 +26,53 @@ def ask(
     schema: options.Schema = None,
     reasoning: options.Reasoning = None,
     reasoning_budget: options.ReasoningBudget = None,
+    hide_reasoning: options.HideReasoning = False,
     template_kwargs: options.TemplateKwargs = None,
     encoding: options.Encoding = None,
     whole: options.Whole = False,
+    passages: options.Passages = False,
+    parts: options.Parts = False,
+    passage_tokens: options.PassageTokens = None,
+    pages: options.Pages = None,
+    exclude: options.Exclude = None,
+    any_order: options.AnyOrder = False,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
     draft: options.Draft = None,
     threads: options.Threads = None,
+    raw: options.Raw = False,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about documents."""
     if not question.strip():
         raise FovealError("the question is empty")
-    setup = Setup(model, weights, threshold, threads, as_json, memory, draft, max_new_tokens)
-    prompting = options.prompting(reasoning, reasoning_budget, template_kwargs)
-    prompting["read"] = "whole" if whole else "auto"
+    keywords = {
+        "memory": memory_size(memory, "--memory"),
+        **options.prompting(reasoning, reasoning_budget, template_kwargs),
+        **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
+    }
     wanted = options.schema(schema)
-    session = setup.open(files, encoding, system, not no_cache, prompting)
-    answer = session.ask(
-        question,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        on_text=setup.on_text,
-        schema=wanted,
-        on_reasoning=setup.on_reasoning,
+    set_threads(threads)
+    from foveal.session.session import Session
+
+    session = Session(
+        model,
+        options.sources(files),
+        system=system,
+        weights=weights,
+        threshold=threshold,
+        cache=not no_cache,
+        draft=draft,
+        encoding=encoding,
+        **keywords,
     )
-    setup.report(answer)
+    display = Display(as_json, markdown=not raw and wanted is None, thoughts=not hide_reasoning)
+    with display.streaming() as listeners:
+        answer = session.ask(
+            question,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            schema=wanted,
+            **listeners,
+        )
+    display.report(answer, session, max_new_tokens)

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from foveal.cli.progress import erased
@@ -20,6 +20,17 @@ def note(message: str) -> None:
     """Writes one line to stderr."""
     with erased():
         print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def notes(lines: Iterable[str]) -> None:
+    for line in lines:
+        note(line)
+
+
+def aside(message: str) -> None:
+    """A note that is faint on a terminal."""
+    with erased():
+        write(dimmed(printable(" ".join(message.splitlines()))) + "\n", sys.stderr)
 
 
 def write(text: str, file: TextIO) -> None:

@@ -124,13 +124,21 @@ AnyOrder = Annotated[
     bool,
     typer.Option("--any-order", help="Let documents change places, so that less is read again."),
 ]
+Raw = Annotated[bool, typer.Option("--raw", help="On a terminal, leave Markdown as written.")]
+HideReasoning = Annotated[
+    bool, typer.Option("--hide-reasoning", "--hidethinking", help="Do not show the reasoning.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
-def documents(files: Sequence[str], encoding: str | None) -> list[Document]:
+def sources(files: Sequence[str]) -> list[str | Literal[0]]:
     if files.count("-") > 1:
         raise FovealError("standard input can be read only once; give - once")
-    return read_documents([STDIN if file == "-" else file for file in files], encoding)
+    return [STDIN if file == "-" else file for file in files]
+
+
+def documents(files: Sequence[str], encoding: str | None) -> list[Document]:
+    return read_documents(sources(files), encoding)
 
 
 def schema(path: Path | None) -> dict[str, Any] | None:

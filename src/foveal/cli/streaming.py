@@ -1,6 +1,7 @@
 """An answer as it is written: its text on stdout, and the reasoning before it on stderr."""
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from foveal.cli.console import dimmed, is_styled, printable, write
@@ -55,3 +56,13 @@ class AnswerStream:
         if self._after_thoughts:
             write(self._after_thoughts, sys.stderr)
             self._after_thoughts = ""
+
+
+def show_turns(turns: Iterable[tuple[str, str]], markdown: bool) -> None:
+    """Each question as a quotation, and its answer."""
+    for question, answer in turns:
+        for text in ("\n".join(f"> {line}" for line in question.split("\n")), answer):
+            stream = AnswerStream(markdown, thoughts=False)
+            stream.text(text)
+            stream.close(is_answered=True)
+            write("\n", sys.stdout)

@@ -1,0 +1,1 @@
+"""`foveal chat` and `foveal chats`."""
