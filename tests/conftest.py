@@ -82,6 +82,8 @@ def store(stores, monkeypatch):
     root = Path(tempfile.mkdtemp(dir=stores))
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(root))
     monkeypatch.delenv("FOVEAL_CACHE_SIZE", raising=False)
+    monkeypatch.setenv("FOVEAL_CONFIG_DIR", str(root.with_name(f"{root.name}-config")))
+    monkeypatch.delenv("FOVEAL_MODEL", raising=False)
     return root / "prefixes-v1"
 
 

@@ -20,6 +20,8 @@ DRAFTER = Format("foveal-drafter", 1)  # What `Drafter.save` writes.
 CONCEPT = Format("foveal-concept", 1)  # What `ConceptDetector.save` writes.
 RESULTS = Format("foveal-results", 2)  # Each line that `foveal batch` writes.
 CHAT = Format("foveal-chat", 1)  # What `foveal chat` saves.
+CONFIG = Format("foveal-config", 1)  # What `foveal default` writes.
+RECEIPT = Format("foveal-receipt", 1)  # Of a file that Foveal downloaded into the Hub's cache.
 
 # Only a cache, which each release prepares again. Between releases, raise the version whenever the
 # same source would be prepared differently.

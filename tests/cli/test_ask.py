@@ -156,7 +156,6 @@ def test_the_window_is_exact(run, folder, tokenizer, over):
         ("- - -q Why", "only once"),
         ("a.txt", "--question"),
         ("a.txt --question=", "the question is empty"),
-        ("-q Why", "FILE"),
         ("a.txt -q Why --model model.gguf", "there is no file"),
         ("a.txt -q Why --model weights", "weights is truncated"),
         ("a.txt -q Why --model a.txt", "is a file"),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import foveal
+from foveal.documents.store import Store
 
 from helpers.text import prose
 
@@ -66,6 +67,21 @@ def test_one_prepared_model_is_cleared_by_any_path_to_it(run, small_folder, save
     assert run("cache", "clear", "--model", "link").code == 0
     listed = json.loads(run("cache", "list", "--json").out)
     assert [row["model"] for row in listed["prepared"]] == [str(other)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--index"]])
+def test_the_index_is_listed_and_cleared(run, store, flags):
+    Path("a.pdf").touch()
+    store.mkdir()
+    (store / "chat-history").touch()
+    with Store(store.parent) as index:
+        index.put("key", b"text", Path("a.pdf").absolute())
+    size = sum(file.stat().st_size for file in index.path.iterdir())
+    listed = json.loads(run("cache", "list", "--json").out)["index"]
+    assert listed == {"folder": str(index.path), "documents": 1, "bytes": size}
+    assert json.loads(run("cache", "clear", "--json", *flags).out) == {"freed_bytes": size}
+    assert not list(index.path.iterdir())
+    assert (store / "chat-history").exists() == bool(flags)
 
 
 def test_the_limit_is_read_from_the_environment(run, monkeypatch):

@@ -42,7 +42,7 @@ def offered(help_text):
     A default that is given in words, such as "the cores" or "detected", counts as none.
     """
     found, places = {}, iter(range(1, 100))
-    body = re.split(r"^(?:Arguments|Options):$", help_text.split("\nCommands:")[0], flags=re.M)[1:]
+    body = re.split(r"^[A-Z][\w ]+:$", help_text.split("\nCommands:")[0], flags=re.M)[1:]
     for entry in re.split(r"\n  (?=\S)", "".join(body))[1:]:
         head, _, text = re.sub(r"(?<=\w-)\n +", "", entry).replace("\n", "  ").partition("  ")
         text, names = " ".join(text.split()), re.findall(r"(?<!\S)--?[\w-]+", head)

@@ -11,7 +11,7 @@ import typer
 
 import foveal
 from foveal import system
-from foveal.cli import cache
+from foveal.cli import cache, models
 from foveal.cli.ask import ask
 from foveal.cli.batch import batch
 from foveal.cli.bench import bench
@@ -20,19 +20,26 @@ from foveal.cli.chat.command import chat as chat_command
 from foveal.cli.check import check
 from foveal.cli.console import note
 from foveal.cli.convert import convert
+from foveal.cli.help import Command, Group
 from foveal.cli.inspect import inspect
 from foveal.cli.progress import showing
 from foveal.cli.serve import serve
 from foveal.errors import FovealError
 
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (ask, chat_command, serve, batch, check, inspect, bench, convert):
-    app.command()(command)
+    app.command(cls=Command)(command)
+app.command()(models.pull)
+app.command("list")(models.show)
+app.command("ls", hidden=True)(models.show)
+app.command("rm")(models.remove)
+app.command()(models.default)
 app.add_typer(listing.app, name="chats")
 app.add_typer(cache.app, name="cache")
 
@@ -51,7 +58,7 @@ def _kernel() -> str:
 def root(
     context: typer.Context,
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version and the kernel in use.")
+        bool, typer.Option("--version", "-v", help="Print the version and the kernel in use.")
     ] = False,
 ) -> None:
     """Read long documents with Hugging Face models, fast, on a CPU."""

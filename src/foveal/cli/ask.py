@@ -1,22 +1,28 @@
 """`foveal ask`"""
 
+import os
+import shlex
 from typing import Annotated
 
 import typer
 
 from foveal.cli import options
 from foveal.cli.answers import Display
+from foveal.cli.piped import has_own_input
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
 from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 
 def ask(
+    context: typer.Context,
     files: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(metavar="FILE...", help="Documents or folders; - reads standard input."),
-    ],
-    question: Annotated[str, typer.Option("--question", "-q", help="What to ask.")],
+    ] = None,
+    question: Annotated[
+        str | None, typer.Option("--question", "-q", help="What to ask.  [required]")
+    ] = None,
     model: options.Model = options.DEFAULT_MODEL,
     weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
@@ -36,6 +42,7 @@ def ask(
     pages: options.Pages = None,
     exclude: options.Exclude = None,
     any_order: options.AnyOrder = False,
+    embedder: options.Embedder = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
     draft: options.Draft = None,
@@ -43,7 +50,9 @@ def ask(
     raw: options.Raw = False,
     as_json: options.Json = False,
 ) -> None:
-    """Answer a question about documents."""
+    """Answer a question, about documents or on its own."""
+    if question is None:
+        context.fail(f"give the question with -q or --question, as in: {_example(files or [])}")
     if not question.strip():
         raise FovealError("the question is empty")
     keywords = {
@@ -52,6 +61,7 @@ def ask(
         **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
     }
     wanted = options.schema(schema)
+    files = files or (["-"] if has_own_input() else [])
     set_threads(threads)
     from foveal.session.session import Session
 
@@ -64,6 +74,7 @@ def ask(
         cache=not no_cache,
         draft=draft,
         encoding=encoding,
+        embedder=embedder,
         **keywords,
     )
     display = Display(as_json, markdown=not raw and wanted is None, thoughts=not hide_reasoning)
@@ -76,3 +87,10 @@ def ask(
             **listeners,
         )
     display.report(answer, session, max_new_tokens)
+
+
+def _example(arguments: list[str]) -> str:
+    """The command that was probably meant, with whatever names no file as its question."""
+    files = [x for x in arguments if x == "-" or os.path.lexists(x)]
+    words = " ".join(x for x in arguments if x not in files)
+    return shlex.join(["foveal", "ask", *files, "-q", words or "What is this about?"])

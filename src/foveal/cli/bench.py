@@ -25,7 +25,7 @@ _COLUMNS += ["cache\nkB/token", "read\nMB/token", "share of\nbandwidth"]
 
 
 def bench(
-    model: options.Model = options.SMALL_MODEL,
+    model: options.SmallModel = options.SMALL_MODEL,
     lengths: Annotated[str, typer.Option(help="Context lengths, with commas.")] = "512,2048,4096",
     engines: Annotated[
         str,

@@ -1,4 +1,4 @@
-"""`foveal cache list` and `foveal cache clear`, for the prefix store and the prepared models."""
+"""`foveal cache list` and `foveal cache clear`, for all that Foveal can make again."""
 
 import json
 from collections.abc import Iterator
@@ -12,13 +12,18 @@ import typer
 from foveal.cli import options
 from foveal.cli.console import print_table, printable
 from foveal.errors import FovealError
+from foveal.loading.names import full_name
+from foveal.settings import cache_root
 
-app = typer.Typer(help="Show or clear stored prefixes and prepared models.", rich_markup_mode=None)
+app = typer.Typer(
+    help="Show or clear stored prefixes, prepared models and the index.", rich_markup_mode=None
+)
 
 
 @app.command("list")
 def show(as_json: options.Json = False) -> None:
     """Show what is stored for each model."""
+    from foveal.documents.store import Store
     from foveal.engine.store.contents import holdings
     from foveal.engine.store.folder import Folder, size_limit
     from foveal.loading.prepared.folder import PreparedFolder
@@ -46,30 +51,45 @@ def show(as_json: options.Json = False) -> None:
             }
             for entry in prepared.entries()
         ]
-    total = _total_bytes(prefix_rows)
+    total, index = _total_bytes(prefix_rows), Store(cache_root())
+    indexed = index.usage()
     if as_json:
         listing = {"folder": str(store.path), "bytes": total, "limit": limit, "models": prefix_rows}
+        listing["index"] = {
+            "folder": str(index.path),
+            "documents": indexed.documents,
+            "bytes": indexed.bytes,
+        }
         print(json.dumps(listing | {"prepared": prepared_rows}))
         return
     _print_rows(f"{store.path}: {_megabytes(total)} of {_megabytes(limit)} MB", prefix_rows)
     size = _megabytes(_total_bytes(prepared_rows))
     _print_rows(f"{prepared.path}: {size} MB of prepared models", prepared_rows)
+    print(printable(f"{index.path}: {_megabytes(indexed.bytes)} MB of converted text and passages"))
 
 
 @app.command()
 def clear(
-    model: Annotated[str | None, typer.Option(help="Only this model's, as listed.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="Only this model's, as listed.")
+    ] = None,
+    index: Annotated[bool, typer.Option("--index", help="Only the documents' index.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Remove the stored prefixes, the prepared models and the chat history."""
-    sizes = _clear_prefixes(model) + _clear_prepared(model)
+    """Remove the stored prefixes, the prepared models, the index and the chat history."""
+    if index and model is not None:
+        raise FovealError("the index belongs to no model; give --index or --model")
+    model = model and full_name(model)
+    sizes = [] if index else clear_prefixes(model) + _clear_prepared(model)
+    if model is None:
+        sizes.append(_clear_index())
     if model is not None and not sizes:
         raise FovealError(f"nothing is stored for {model}; see foveal cache list")
     freed = sum(sizes)
     print(json.dumps({"freed_bytes": freed}) if as_json else f"Freed {_megabytes(freed)} MB.")
 
 
-def _clear_prefixes(model: str | None) -> list[int]:
+def clear_prefixes(model: str | None) -> list[int]:
     """Returns the size of each segment that it removed."""
     from foveal.engine.store.contents import holdings
     from foveal.engine.store.folder import Folder
@@ -86,6 +106,17 @@ def _clear_prefixes(model: str | None) -> list[int]:
         for segment in segments:
             store.remove(segment)
     return [stats[segment].st_size for segment in segments if segment in stats]
+
+
+def _clear_index() -> int:
+    """Returns the bytes freed."""
+    from foveal.documents.store import Store
+
+    index = Store(cache_root())
+    with _explained(index.path):
+        size = index.usage().bytes
+        index.clear()
+    return size
 
 
 def _clear_prepared(model: str | None) -> list[int]:

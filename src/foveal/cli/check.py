@@ -19,16 +19,18 @@ if TYPE_CHECKING:
 
 def check(
     file: options.File,
-    model: options.Model = options.SMALL_MODEL,
+    model: options.SmallModel = options.SMALL_MODEL,
     weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_tokens: options.MaxTokens = None,
+    pages: options.Pages = None,
+    exclude: options.Exclude = None,
     encoding: options.Encoding = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure what Foveal changes on a model and a text."""
-    document = joined(options.documents([file], encoding))
+    document = joined(options.documents([file], encoding, pages, exclude))
     set_threads(threads)
     with Step(f"Checking {model}"):
         from foveal.loading.weight_choice import choose_weights

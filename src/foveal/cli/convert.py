@@ -75,6 +75,7 @@ def convert(
         int, typer.Option(min=8, help="Tokens of held-out text in the report's contexts.")
     ] = 2048,
     weights: options.Weights = DEFAULT_WEIGHTS,
+    exclude: options.Exclude = None,
     encoding: options.Encoding = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -87,7 +88,9 @@ def convert(
         raise FovealError("--softmax-every is for --to hybrid")
     if text != "-" and output.resolve().is_relative_to(Path(text).resolve()):
         raise FovealError(f"{output} lies in the text to train on; give a folder outside {text}")
-    content = "\n\n".join(part.text for part in options.documents([text], encoding))
+    content = "\n\n".join(
+        part.text for part in options.documents([text], encoding, exclude=exclude)
+    )
     set_threads(threads)
     with Step("Importing PyTorch"):
         from foveal.convert.converted import Recipe

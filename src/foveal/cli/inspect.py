@@ -46,6 +46,8 @@ def inspect(
     max_tokens: options.MaxTokens = None,
     max_new_tokens: options.MaxNewTokens = None,
     samples: Annotated[int, typer.Option(min=1, help="The queries to average over.")] = 256,
+    pages: options.Pages = None,
+    exclude: options.Exclude = None,
     encoding: options.Encoding = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -59,7 +61,7 @@ def inspect(
     if output is not None:
         options.need_extra("plot", "plotly")
         _check_output(output, source)
-    documents = options.documents([file], encoding)
+    documents = options.documents([file], encoding, pages, exclude)
     set_threads(threads)
     with Step(f"Inspecting {model}"):
         from foveal.loading.opened import open_model

@@ -10,9 +10,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from foveal import settings
+from foveal.cli import config
 from foveal.documents.document import Document
 from foveal.documents.sources import STDIN, read_documents
 from foveal.errors import FovealError
+from foveal.loading.names import full_name
 
 DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"  # docs/choosing.md says why.
 # For the commands that also hold their model in float32, where the default would take 10 GB.
@@ -26,16 +28,23 @@ def finite(value: float) -> float:
     return value
 
 
+def default_model() -> str:
+    return full_name(config.chosen_model() or DEFAULT_MODEL)
+
+
+def _model(context: typer.Context, name: str) -> str:
+    source = context.get_parameter_source("model")
+    return default_model() if source and source.name == "DEFAULT" else full_name(name)
+
+
 File = Annotated[str, typer.Argument(metavar="FILE", help="A document; - reads standard input.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="Read only the start of the text.")]
+_NAMES = "A short name (see foveal list --all), a Hugging Face name, a folder or a GGUF"
 Model = Annotated[
     str,
-    typer.Option(
-        "--model",
-        "-m",
-        help="A Hugging Face name, a folder, a GGUF file, REPO:QUANT or Ollama's NAME:TAG.",
-    ),
+    typer.Option("--model", "-m", callback=_model, help=f"{_NAMES}. foveal default sets yours."),
 ]
+SmallModel = Annotated[str, typer.Option("--model", "-m", callback=full_name, help=f"{_NAMES}.")]
 Threshold = Annotated[
     float,
     typer.Option(
@@ -128,6 +137,10 @@ Raw = Annotated[bool, typer.Option("--raw", help="On a terminal, leave Markdown 
 HideReasoning = Annotated[
     bool, typer.Option("--hide-reasoning", "--hidethinking", help="Do not show the reasoning.")
 ]
+Embedder = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The model that ranks passages; none ranks by words alone."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -137,8 +150,13 @@ def sources(files: Sequence[str]) -> list[str | Literal[0]]:
     return [STDIN if file == "-" else file for file in files]
 
 
-def documents(files: Sequence[str], encoding: str | None) -> list[Document]:
-    return read_documents(sources(files), encoding)
+def documents(
+    files: Sequence[str],
+    encoding: str | None,
+    pages: list[str] | None = None,
+    exclude: list[str] | None = None,
+) -> list[Document]:
+    return read_documents(sources(files), encoding, pages=pages or None, exclude=exclude or ())
 
 
 def schema(path: Path | None) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from foveal.settings import format_size
 
 _DRAW_SECONDS = 0.25  # What ends sooner is never drawn.
 _LOG_SECONDS = 30
-_BAR_WIDTH = 20
+_BAR_WIDTH, _LEAST_NAME = 20, 16
 
 _lock = threading.RLock()  # Steps come from any thread.
 _drawn = 0  # The width of the line that is on the terminal.
@@ -71,8 +71,10 @@ class _Display:
     def close(self) -> None:
         with erased():
             self._steps.clear()
-            if self._ticker is not None:
-                self._ticker.cancel()
+            ticker = self._ticker
+        if ticker is not None:
+            ticker.cancel()
+            ticker.join()
 
     def _tick_later(self) -> None:
         """An import or a kernel reports nothing for seconds. No thread wakes between steps."""
@@ -111,12 +113,15 @@ def _line(steps: list[tuple[Step, Clock]], now: float, columns: int | None) -> s
     text = ", ".join(filter(None, parts))
     if inner is not step:
         text += f" | {inner.name} {_count(inner)}".rstrip()
-    room = min((columns or 0) - len(step.name) - len(text) - 4, _BAR_WIDTH)
-    if step.total and room >= _BAR_WIDTH // 4:
-        filled = room * min(step.done, step.total) // step.total
-        line = f"{step.name} [{'#' * filled:-<{room}}] {text}"
-    else:
-        line = f"{step.name}: {text}"
+    name, bar = step.name, ":"
+    if columns is not None:
+        room = columns - len(text) - 1
+        if step.total:
+            width = max(min(room - len(name) - 3, _BAR_WIDTH), _BAR_WIDTH // 2)
+            bar = f" [{'#' * (width * min(step.done, step.total) // step.total):-<{width}}]"
+        if len(name) > (room := max(room - len(bar), _LEAST_NAME)):
+            name = f"{name[: room - 3]}..."
+    line = f"{name}{bar} {text}"
     return "".join(c if c.isprintable() else "?" for c in line)[:columns]
 
 

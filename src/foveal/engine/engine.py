@@ -42,9 +42,10 @@ class Engine:
         context_length: int | None,
         store: PrefixStore | None = None,
         cache_memory: int | None = None,
+        check_room: Callable[[int], None] = lambda prompt_tokens: None,
     ) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
-        self._context_length = context_length
+        self._context_length, self._check_room = context_length, check_room
         self.pool = CachePool(model, store, cache_memory)
         self.scheduler = Scheduler(self.pool)
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
@@ -65,6 +66,7 @@ class Engine:
         cached = prompt_tokens - 1  # An answer's last token never goes into the cache.
         room = self._context_length - cached if self._context_length else None
         limit = min(filter(None, [max_new_tokens, room]), default=_ANSWER_TOKENS_WITHOUT_WINDOW)
+        self._check_room(prompt_tokens)
         self.model.check_budget(cached + (limit if max_new_tokens else 1))
         return 0 if max_new_tokens == 0 else min(limit, self.capacity - cached)
 

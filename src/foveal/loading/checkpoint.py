@@ -1,9 +1,10 @@
 """Opens a checkpoint or a GGUF as a transformers model, with one clear line for each failure."""
 
+import copy
 import os
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,15 +24,20 @@ from foveal.hf.native.bridge import warn_of_unknown_options
 from foveal.hf.state import decoder_of
 from foveal.hf.stop_tokens import complete_stop_tokens
 from foveal.hf.tokenizer import checkpoint_tokenizer
+from foveal.host.weights import ROUNDED_FORMATS
+from foveal.loading import room
 from foveal.loading.gguf.names import model_names
 from foveal.loading.gguf.source import GgufSource, explained
+from foveal.loading.hub.download import NotListedError, download_checkpoint
+from foveal.loading.hub.receipts import recording
 from foveal.loading.limits import PromptLimits, context_length_of
 from foveal.loading.multimodal import auto_class
+from foveal.loading.names import full_name, suggestion
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
 from foveal.loading.quantised import is_refused
-from foveal.loading.source import Source
-from foveal.loading.weight_choice import choose_weights
+from foveal.loading.source import Source, is_model_file
+from foveal.loading.weight_choice import AS_STORED, choose_weights
 from foveal.loading.weights import load_plain, make_fast, reuse_rounding
 from foveal.ops.checks import check_cache_dtype
 from foveal.settings import (
@@ -50,6 +56,7 @@ class Checkpoint:
     """The configuration and tokenizer load at once, so that a prompt is checked before weights."""
 
     def __init__(self, name: str) -> None:
+        name = full_name(name)
         self.name, self.needs_download = name, False
         self._gguf: GgufModel | None = None
         if source := GgufSource.of(name):
@@ -77,7 +84,7 @@ class Checkpoint:
         downloaded = source.downloaded_folder()
         self.needs_download = source.is_hub and downloaded is None
         self._location = str(downloaded or name)
-        with self._explained("configuration"):
+        with self._explained("configuration"), self._recording():
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
         masked = type(self.config) in AutoModelForMaskedLM._model_mapping
         encoder = masked and not getattr(self.config, "is_decoder", True)
@@ -101,7 +108,7 @@ class Checkpoint:
         return PromptLimits(self.name, self.context_length, vocab_size)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        with self._explained("tokenizer"):
+        with self._explained("tokenizer"), self._recording():
             if self._gguf:
                 return self._gguf.tokenizer()
             return checkpoint_tokenizer(self._location, self.config)
@@ -130,6 +137,8 @@ class Checkpoint:
         origin = Origin.of(self.name, weights) if weights == "int4" else None
         rounded = PreparedFolder().find_weights(origin) if origin else None
         tokenizer = self.tokenizer() if origin and not rounded else None
+        if not rounded and not offload:
+            self._check_room(weights)
         # It also takes gradients, which a caller's inference mode would forbid.
         with self._explained("weights"), torch.inference_mode(False):
             model = self._named(self._load(float32=weights == "float32"))
@@ -145,14 +154,43 @@ class Checkpoint:
 
     def plain_model(self) -> PreTrainedModel:
         """The unmodified model, in float32. Of a GGUF, that is its dequantised weights."""
+        self._check_room("float32")
         with self._explained("weights"):
             return self._named(self._load(float32=True))
+
+    def _check_room(self, weights: str) -> None:
+        """Before the weights are downloaded or read."""
+        state = (GgufSource.of(self.name) or Source.of(self.name)).state() or {"files": {}}
+        size = sum(stamp[0] for stamp in state["files"].values() if stamp)
+        if not self.needs_download and room.is_plainly_small(size):
+            return
+        if weights == AS_STORED:
+            room.check_gguf(self.name, size)
+            return
+        with self._explained("configuration"), torch.device("meta"):
+            blank = auto_class(self.config).from_config(copy.deepcopy(self.config))
+        is_wide = self.config.dtype in (None, torch.float32) and not self._gguf
+        is_quantised = getattr(self.config, "quantization_config", None) is not None
+        parameters = blank.num_parameters()
+        if is_quantised and weights in ROUNDED_FORMATS:  # MXFP4 experts keep their 4 bits.
+            parameters //= 2
+        room.check_first_run(self.name, parameters, weights, is_wide and weights == "float32")
+
+    def _recording(self) -> AbstractContextManager[None]:
+        """For a call in which transformers may download."""
+        if not self.needs_download:
+            return nullcontext()
+        return recording(Source.of(self.name).root, is_model_file)
 
     def _load(self, float32: bool) -> PreTrainedModel:
         if self._gguf:
             return self._gguf.load(dequantize=float32)
+        if self.needs_download:
+            with suppress(NotListedError):  # Offline, transformers may still find all it needs.
+                download_checkpoint(self.name)
         # In the checkpoint's own type, tensors map its file and take no memory until they are read.
-        return load_plain(self._location, torch.float32 if float32 else "auto")
+        with self._recording():
+            return load_plain(self._location, torch.float32 if float32 else "auto")
 
     def _named(self, model: PreTrainedModel) -> PreTrainedModel:
         """Gives the model the user's name for it, in place of its snapshot's path."""
@@ -168,6 +206,8 @@ class Checkpoint:
             return
         try:
             yield
+        except room.NoRoomError:
+            raise
         except Exception as error:  # The hub, JSON, tokenizers and safetensors share no base.
             if "gguf" in self.name.lower() and Source.of(self.name).is_hub:
                 raise FovealError(
@@ -183,6 +223,7 @@ class Checkpoint:
                 raise FovealError(
                     f"cannot find the model {self.name}: it is not a folder, and Hugging Face did "
                     f"not give it; check the name, the connection and, if it is gated, your login"
+                    + suggestion(self.name)
                 ) from error
             raise FovealError(f"cannot load the {part} of {self.name}: {detail}") from error
 

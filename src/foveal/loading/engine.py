@@ -6,6 +6,7 @@ from foveal.engine.engine import Engine
 from foveal.engine.store.folder import Folder, size_limit
 from foveal.engine.store.prefixes import PrefixStore
 from foveal.loading.opened import OpenedModel
+from foveal.loading.prompt_room import prompt_check
 
 
 def start_engine(
@@ -29,4 +30,7 @@ def start_engine(
     root = folder.root if folder else None
     model, settings = opened.load(threshold, memory, root, modules=modules)
     store = PrefixStore(folder, limit, model) if folder else None
-    return Engine(model, opened.tokenizer, settings, opened.context_length, store, cache_memory)
+    check = prompt_check(model, has_budget=memory is not None)
+    return Engine(
+        model, opened.tokenizer, settings, opened.context_length, store, cache_memory, check
+    )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from foveal.engine.sampling import GenerationSettings
 from foveal.loading.gguf.source import GgufSource, explained
 from foveal.loading.limits import PromptLimits
+from foveal.loading.names import full_name
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
 from foveal.loading.prepared.model import PreparedModel
@@ -39,10 +40,11 @@ class ChatPrompt:
 
 
 def open_model(name: str, weights: str) -> "OpenedModel":
-    """Opens a model by its folder, its Hugging Face name or any name of a GGUF.
+    """Opens a model by its folder, its Hugging Face name, its short name or any name of a GGUF.
 
     If an earlier run has prepared it, this imports neither torch nor transformers.
     """
+    name = full_name(name)
     with Step(f"Opening {name}"):
         return _open(name, choose_weights(name, weights))
 

@@ -26,6 +26,10 @@ _OPTIONAL_FILES = {"generation_config.json", "chat_template.jinja", "tokenizer.j
 SourceState = dict[str, Any]
 
 
+def is_model_file(name: str) -> bool:
+    return _MODEL_FILES.fullmatch(name) is not None
+
+
 def changed_error(name: str) -> FovealError:
     return FovealError(f"the files of {name} changed while it was opening; start again")
 
@@ -97,7 +101,7 @@ class Source:
 
 def _model_files(folder: Path) -> set[str]:
     """Paths relative to `folder`. An index or the configuration may name weights in any folder."""
-    names = {path.name for path in folder.iterdir() if _MODEL_FILES.fullmatch(path.name)}
+    names = {path.name for path in folder.iterdir() if is_model_file(path.name)}
     names |= {str(x.relative_to(folder)) for x in folder.glob("additional_chat_templates/*")}
     if named := _json_field(folder / "config.json", "transformers_weights"):
         names.add(str(named))

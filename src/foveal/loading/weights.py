@@ -1,6 +1,7 @@
 """Loads a causal LM's weights through transformers, and rounds them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils.logging import set_tqdm_hook
 
 from foveal.errors import FovealError
 from foveal.formats import is_converted
@@ -46,20 +48,43 @@ def _from_pretrained(
     name: str, config: PreTrainedConfig, dtype: torch.dtype | str, variant: str | None = None
 ) -> PreTrainedModel:
     """Refuses a checkpoint whose tensors do not match its configuration."""
-    loaded: Any = auto_class(config).from_pretrained(
-        name,
-        config=keeping_stored(config),
-        dtype=dtype,
-        variant=variant,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
+    with _reporting_tensors():
+        loaded: Any = auto_class(config).from_pretrained(
+            name,
+            config=keeping_stored(config),
+            dtype=dtype,
+            variant=variant,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):  # transformers would fill them with noise.
         raise FovealError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
     check_unused(model, sorted(loaded[1]["unexpected_keys"]))
     settle(model, float32=dtype == torch.float32)
     return model
+
+
+@contextmanager
+def _reporting_tensors() -> Iterator[None]:
+    """Follows transformers' bar for loading, which takes long only if it converts the tensors."""
+
+    def counted(bar: Iterable[Any], total: int) -> Iterator[Any]:
+        with Step("Loading the weights", total, "tensors") as step:
+            for item in bar:
+                yield item
+                step.advance()
+
+    def hook(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bar = previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+        is_loading = args and kwargs.get("desc") == "Loading weights"
+        return counted(bar, len(args[0])) if is_loading else bar
+
+    previous = set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 def make_fast(

@@ -70,6 +70,10 @@ class NativeModel:
         return self._digest()
 
     @property
+    def weight_bytes(self) -> int:
+        return sum({id(weight): weight.data.nbytes for weight in self._weights.values()}.values())
+
+    @property
     def weight_bytes_per_token(self) -> float:
         """What a decoding step reads: all weights but the embedding tables and the idle experts."""
         return sum(

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from foveal.loading import names
 from foveal.server.errors import ApiError
 
 
@@ -21,8 +22,8 @@ class ModelCard:
         return PurePath(self.name).name.removesuffix(".gguf") or self.name
 
     def check_name(self, name: str | None) -> None:
-        """Takes either name in any case, with or without its tag, or with Ollama's `:latest`."""
-        own = {self.name.lower(), self.short_name.lower()}
+        """Takes any of its names in any case, with or without its tag, or with `:latest`."""
+        own = {x.lower() for x in (self.name, self.short_name, names.short_name(self.name)) if x}
         own |= {tagged.rpartition(":")[0] for tagged in own if ":" in tagged}
         if name is not None and name.lower().removesuffix(":latest") not in own:
             short = "" if self.short_name == self.name else f", or {self.short_name} for short"

@@ -4,12 +4,9 @@ import hashlib
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 import foveal
 from foveal.errors import FovealError
@@ -18,6 +15,7 @@ from foveal.loading.gguf.names import choose_file
 from foveal.loading.opened import open_model
 
 from helpers.gguf_files import GgufFile, varied
+from helpers.hub import serving
 
 
 @pytest.fixture
@@ -97,49 +95,8 @@ def test_a_tag_chooses_one_file():
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The folder that a Hub on loopback serves as us/model. Also yields the requests."""
-    folder, requests = tmp_path / "repository", []
-    folder.mkdir()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.path)
-            files = {x.relative_to(folder).as_posix(): x for x in folder.rglob("*.gguf")}
-            name, status, body = self.path.partition("/resolve/")[2].partition("/")[2], 200, b""
-            if self.path.startswith("/api/models/us/model/tree/"):
-                entries = [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in files]
-                body = json.dumps(entries).encode()
-            elif name in files:
-                body = files[name].read_bytes()
-            else:
-                status = 404
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield folder, requests
-        server.shutdown()
+    with serving(tmp_path, monkeypatch) as served:
+        yield served
 
 
 def test_a_hub_model_downloads_once(hub, file, words, logits, loads, expected):

@@ -117,7 +117,11 @@ def test_each_step_reports_until_it_is_done(words):
     with progress.listening(lambda step: reports.append((step.name, step.done, step.total))):
         round_to_int4(model_for(words), words)
     steps = [(step, [x[1] / x[2] for x in own]) for step, own in groupby(reports, lambda x: x[0])]
-    assert [step for step, _ in steps] == ["Measuring the weights", "Rounding the weights"]
+    assert [step for step, _ in steps] == [
+        "Measuring the weights",
+        "Measuring their effects",
+        "Rounding the weights",
+    ]
     for _, shares in steps:
         assert shares == sorted(shares)
         assert shares.index(1) == len(shares) - 2 > 10  # The last report is the step's end.

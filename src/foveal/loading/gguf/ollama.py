@@ -3,12 +3,15 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from foveal.errors import FovealError
+from foveal.loading.names import suggestion
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Of Ollama's Linux service.
 _NAME = re.compile(r"((?:\w[\w.:-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
+_USUAL = ["registry.ollama.ai", "library"]  # The host and namespace that names leave out.
 _LAYER = "application/vnd.ollama.image."
 
 
@@ -17,11 +20,26 @@ def manifest_path(name: str) -> Path:
     if not (match := _NAME.fullmatch(name)):
         raise FovealError(f"{name!r} is not the name of an Ollama model; see ollama list")
     parts = match[1].split("/")
-    parts = [*["registry.ollama.ai", "library"][: 3 - len(parts)], *parts, match[2] or "latest"]
-    own = os.environ.get("OLLAMA_MODELS")
-    stores = [Path(own).absolute()] if own else [Path.home() / ".ollama/models", _SERVICE_STORE]
-    paths = [store.joinpath("manifests", *parts) for store in stores]
+    parts = [*_USUAL[: 3 - len(parts)], *parts, match[2] or "latest"]
+    paths = [store.joinpath("manifests", *parts) for store in _stores()]
     return next(filter(os.path.isfile, paths), paths[0])
+
+
+def manifests() -> dict[str, Path]:
+    """Every model's, by its name."""
+    found: dict[str, Path] = {}
+    for store in _stores():
+        with suppress(OSError):  # The service's store may be closed to this user.
+            for path in sorted(store.glob("manifests/*/*/*/*")):
+                *parts, tag = path.parts[-4:]
+                implied = next(n for n in (2, 1, 0) if parts[:n] == _USUAL[:n])
+                found.setdefault(f"{'/'.join(parts[implied:])}:{tag}", path)
+    return found
+
+
+def _stores() -> list[Path]:
+    own = os.environ.get("OLLAMA_MODELS")
+    return [Path(own).absolute()] if own else [Path.home() / ".ollama/models", _SERVICE_STORE]
 
 
 def blob_path(manifest: Path) -> Path:
@@ -32,7 +50,7 @@ def blob_path(manifest: Path) -> Path:
     except FileNotFoundError:
         raise FovealError(
             f"Ollama's store, {store}, has no such model; see ollama list, and set OLLAMA_MODELS "
-            f"if the store is elsewhere"
+            f"if the store is elsewhere{suggestion('-'.join(manifest.parts[-2:]))}"
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise FovealError(f"Ollama's manifest {manifest} is damaged") from None

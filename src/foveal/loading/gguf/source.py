@@ -11,6 +11,7 @@ from typing import Literal
 from foveal.errors import FovealError
 from foveal.loading.gguf.names import choose_file, part_names
 from foveal.loading.gguf.ollama import blob_path, manifest_path
+from foveal.loading.room import NoRoomError, check_gguf
 from foveal.loading.source import Source, SourceState, file_stamp
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(.+)")
@@ -71,22 +72,18 @@ class GgufSource:
         """The files, after downloading those of a Hub model that the Hub's cache lacks."""
         with explained(name):
             if self.kind == "hub" and self.state() is None:
-                self._download()
+                self.download(name)
             return self.paths()
 
-    def _download(self) -> None:
-        from huggingface_hub import HfApi, hf_hub_download  # Slow to import.
+    def download(self, name: str) -> None:
+        """Fetches what the Hub's cache lacks of the newest version."""
+        from foveal.loading.hub.download import download, listed_files, missing_bytes  # Slow.
 
         repository = "/".join(self.root.name.split("--")[1:])
-        try:
-            names = HfApi().list_repo_files(repository)
-        except Exception as error:  # The Hub's errors share no base.
-            raise FovealError(
-                f"Hugging Face did not give the files of {repository}; check the name, the "
-                f"connection and, if it is gated, your login"
-            ) from error
-        for name in part_names(choose_file(names, self.tag)):
-            hf_hub_download(repository, name)
+        parts = part_names(choose_file(listed_files(repository), self.tag))
+        missing = missing_bytes(repository, parts)
+        check_gguf(name, sum(missing.values()))
+        download(repository, missing)
 
 
 @contextmanager
@@ -94,7 +91,7 @@ def explained(name: str) -> Iterator[None]:
     """Turns any failure in the block into a one-line `FovealError` that names the model."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, NoRoomError):
         raise
     except Exception as error:  # The Hub, tokenizers and transformers share no base.
         detail = str(error)[:_MAX_DETAIL] or type(error).__name__

@@ -1,5 +1,6 @@
 """Rounds a transformers model to int4: measures it, chooses formats, and rounds each matrix."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,7 @@ from foveal.loading.int4.blocks import round_to_blocks
 from foveal.loading.int4.calibration import calibration_ids
 from foveal.loading.int4.matrices import Matrix, find_matrices
 from foveal.loading.int4.moments import InputMoments
-from foveal.loading.int4.probes import PASSES, measure
+from foveal.loading.int4.probes import measure
 from foveal.loading.int4.recipe import choose_formats
 from foveal.loading.limits import context_length_of
 from foveal.ops.native import lib
@@ -54,19 +55,10 @@ def _measure(model: Any, ids: Tensor) -> list[list[Matrix]]:
     found = find_matrices(model)
     modules = list({matrices[0]: matrices for matrices in found.values()}.values())
     files = MappedFiles()
-    total = PASSES * sum(matrix.weight.nbytes for matrix in chain(*modules))
-    step = Step("Measuring the weights", total)
-
-    def advance(matrix: Matrix) -> None:
+    for matrix in chain(*modules):
+        matrix.check_values()
         _release(files, matrix)
-        step.update(min(step.done + matrix.weight.nbytes, total - 1))
-
-    with step:
-        for matrix in chain(*modules):
-            matrix.check_values()
-            _release(files, matrix)
-        measure(model, found, ids, advance)
-        step.update(total)
+    measure(model, found, ids, partial(_release, files))
     trim_heap()
     return modules
 

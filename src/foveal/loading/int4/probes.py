@@ -22,11 +22,12 @@ from foveal.loading.int4.matrices import Matrix
 from foveal.loading.int4.moments import InputMoments
 from foveal.loading.widening import widen_the_rest
 from foveal.ops.packed import apply_gate, linear, quantize
+from foveal.progress import Step
 
 # The pass with gradients holds several copies of its logits, so it takes only these.
 _GRADIENT_ROWS, _GRADIENT_TOKENS = 3, 128
 _GROUP = 32  # Weights that share a scale.
-PASSES = 4  # Over the weights: one for the inputs, and two forward and one back for the gradients.
+_BACKWARD_COST = 3  # Of a matrix's second forward product and its backward one, against its first.
 
 
 def measure(
@@ -38,14 +39,29 @@ def measure(
     on_product: called after each use of a matrix
     """
     recorder = _Recorder(on_product)
+    matrices = {matrix for own in found.values() for matrix in own}
+    tables = [
+        own[0] for path, own in found.items() if isinstance(model.get_submodule(path), nn.Embedding)
+    ]
+    layers = sum(x.weight.numel() for x in matrices if not x.is_head and x not in tables)
+    head = sum(x.weight.numel() for x in matrices if x.is_head)
     originals = {path: model.get_submodule(path) for path in found}
     try:
         for path, module in originals.items():
             model.set_submodule(path, _probe_for(module, found[path], recorder))
         widen_the_rest(model)
-        with torch.no_grad(), suppress(_HeadReachedError):
+        with (
+            recorder.step("Measuring the weights", layers),
+            torch.no_grad(),
+            suppress(_HeadReachedError),
+        ):
             model(input_ids=ids, use_cache=False)
-        with torch.enable_grad(), _recomputing_layers(model):
+        work = (1 + _BACKWARD_COST) * layers + _BACKWARD_COST * head
+        with (
+            recorder.step("Measuring their effects", work),
+            torch.enable_grad(),
+            _recomputing_layers(model),
+        ):
             logits = model(
                 input_ids=ids[:_GRADIENT_ROWS, :_GRADIENT_TOKENS], use_cache=False
             ).logits
@@ -91,6 +107,14 @@ class _Recorder:
         self._on_product = on_product
         self._last: tuple[Tensor, InputMoments] | None = None
         self._output_energy: dict[Matrix, float] = {}
+        self._step = Step("")
+
+    @contextmanager
+    def step(self, name: str, total: int) -> Iterator[None]:
+        """`total` counts a weight for each forward product. Idle experts leave it unreached."""
+        with Step(name, total) as self._step:
+            yield
+            self._step.update(total)
 
     def observe(self, matrix: Matrix, x: Tensor) -> None:
         """Takes the moments of x [..., inputs], in the pass without gradients."""
@@ -109,9 +133,10 @@ class _Recorder:
         out: Tensor = _Product.apply(x, self.anchor, matrix, self)
         return out
 
-    def int8_product(self, matrix: Matrix, x: Tensor, weight: Tensor) -> Tensor:
+    def int8_product(self, matrix: Matrix, x: Tensor, weight: Tensor, cost: int = 1) -> Tensor:
         out = linear(x, quantize(weight, "int8"))
         self._on_product(matrix)
+        self._step.update(min(self._step.done + cost * weight.numel(), (self._step.total or 1) - 1))
         return out
 
     def record_product(self, matrix: Matrix, squared_lengths: Tensor, gradient: Tensor) -> None:
@@ -164,7 +189,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         matrix, recorder = ctx.matrix, ctx.recorder
         recorder.record_product(matrix, ctx.squared_lengths, gradient.flatten(0, -2))
-        return recorder.int8_product(matrix, gradient, matrix.values().T), None, None, None
+        back = recorder.int8_product(matrix, gradient, matrix.values().T, _BACKWARD_COST - 1)
+        return back, None, None, None
 
 
 def _probe_for(module: nn.Module, matrices: list[Matrix], recorder: _Recorder) -> nn.Module:

@@ -39,7 +39,7 @@ class Origin:
 
     def now(self) -> "Origin":
         """The origin that the same model would have if it were prepared now."""
-        return replace(self, state=self._source().state(), versions=_versions())
+        return replace(self, state=self.source().state(), versions=_versions())
 
     def is_same_version(self, other: "Origin") -> bool:
         """Whether the two are equal, but for files that a download has added to a Hub commit."""
@@ -49,9 +49,9 @@ class Origin:
 
     def is_of(self, name: str) -> bool:
         """Whether `name` is the one that was given, or leads to the same files."""
-        return name == self.name or _source_of(name) == self._source()
+        return name == self.name or _source_of(name) == self.source()
 
-    def _source(self) -> Source | GgufSource:
+    def source(self) -> Source | GgufSource:
         kind = Source if "is_hub" in self.details else GgufSource
         return kind(root=Path(self.root), **self.details)
 

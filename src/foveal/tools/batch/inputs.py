@@ -18,6 +18,7 @@ from foveal.documents.folders import files_in
 from foveal.documents.limits import MAX_CONTAINER
 from foveal.errors import FovealError
 from foveal.loading.gguf.source import GgufSource
+from foveal.loading.hub.receipts import recording
 from foveal.loading.source import Source
 from foveal.tools.batch.jobs import digest
 
@@ -84,7 +85,8 @@ class Inputs:
                 return [snapshot / "config.json"]
             from huggingface_hub import hf_hub_download
 
-            return [Path(hf_hub_download(self.model, "config.json"))]
+            with recording(Source.of(self.model).root, "config.json".__eq__):
+                return [Path(hf_hub_download(self.model, "config.json"))]
         except Exception as error:  # The Hub's errors share no base.
             from foveal.loading.checkpoint import Checkpoint
 

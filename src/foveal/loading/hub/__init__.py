@@ -1,0 +1,1 @@
+"""Models in the Hugging Face cache, which Foveal shares with other programs."""
