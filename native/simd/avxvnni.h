@@ -10,8 +10,9 @@ using Quad = I;
 FOVEAL_INLINE Quad load_quad(const int8_t* p, int i) { return I{} + read<int32_t>(p + 4 * i); }
 
 FOVEAL_INLINE I dot(I sums, I bytes, Quad quad) {
-  sums = I(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(bytes), __m256i(quad)));
-  asm volatile("" : "+x"(sums));  // Keeps the order of the source, which needs few registers.
+  // With the intrinsic, GCC copies and spills the sums. `volatile` keeps the order of the source,
+  // which needs few registers.
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(bytes), "x"(quad));
   return sums;
 }
 
