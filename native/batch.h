@@ -35,6 +35,7 @@ struct Span {
   std::vector<Rope> ropes;  // Of the same sizes in every span.
   const float* positions;   // [rows][tokens], or null to count from `start`.
   const bool* mask;         // [rows][start + tokens], or null.
+  Watch watch;              // Its stride holds every block's heads, each block with an equal share.
 
   int64_t vectors() const { return rows * tokens; }
   const Index& index(int layer) const { return *std::get<const Index*>(caches[layer]); }

@@ -59,6 +59,12 @@ struct ScoreRules {
   const float* sinks = nullptr;
 };
 
+// The key with the highest score among some.
+struct Peak {
+  float score = -__builtin_inff();
+  uint32_t token = 0;
+};
+
 // Neighbouring positions of one KV head. They share loads, never picks.
 // Row position * group + g is head g of the group at that position.
 struct Tile {
@@ -71,6 +77,7 @@ struct Tile {
   const KeySet* visible;  // [blocks]
   float* queries;         // [rows][width], scaled so that scores are in base 2.
   float* query_norms;     // [rows]
+  Range watched;          // The keys among which a Partial finds its peaks.
 
   // The rest serves attention through codes, where all positions lie in one block.
   float threshold;   // With 0, a scan only estimates: it finds no top and no mass.
@@ -94,6 +101,7 @@ struct Partial {
   float* total;           // [rows][width]
   int64_t* value_blocks;  // How many blocks' value codes `attend` read for a batch of rows.
   float* scratch;         // scratch_floats() of them.
+  Peak* peaks;            // Null, or [rows], which `attend` and `dense_rows` raise.
   bool looks_on = false;  // Whether the same thread takes the blocks that follow.
 };
 

@@ -41,6 +41,21 @@ struct Counts {
 // Returns false if the storage type overflowed; the first `length` tokens are then unchanged.
 bool append(const Index& index, int64_t length, const Tensor& keys, const Tensor& values);
 
+// A key and its softmax weight. The weight is 0 if there is no such key.
+struct Attended {
+  int32_t token;
+  float weight;
+};
+
+// Asks for each query head's heaviest key among `keys`, of those that it attends exactly. So it is
+// the heaviest of all whenever that one's weight reaches the threshold. For a batch of one.
+struct Watch {
+  Range keys{};
+  Attended* found = nullptr;  // [queries][stride], of which each head has one. Null asks nothing.
+  int64_t queries = 0;        // The last so many.
+  int64_t stride = 0;
+};
+
 // Causal attention, with the last query at the last key. A sliding window is attended densely, and
 // adds only bytes to the counts.
 struct Call {
@@ -52,6 +67,7 @@ struct Call {
   // exactly. Not for a sliding window.
   bool* exact;
   ScoreRules rules = {};
+  Watch watch = {};
 };
 
 // Where the tile of positions that starts at `first` ends.

@@ -37,9 +37,9 @@ class Stage {
     index.pages = pages_.data();
     index.pager = nullptr;
     const Keys keys{index, call_.keys.length, call_.keys.mask};
-    return attend_part(
-        {keys, call_.query, call_.scale, call_.threshold, call_.out, call_.exact, call_.rules},
-        {head, head + 1}, positions);
+    return attend_part({keys, call_.query, call_.scale, call_.threshold, call_.out, call_.exact,
+                        call_.rules, call_.watch},
+                       {head, head + 1}, positions);
   }
 
  private:

@@ -90,6 +90,15 @@ bool append_spans(const Projected& heads, int layer, Batch& batch) {
   return true;
 }
 
+// A window that hides part of the text says nothing about which part matters.
+Watch watch_in(const SelfAttention& mixer, int layer, const Span& span) {
+  const int64_t window = mixer.rules.window;
+  if (!span.watch.found || (window && window < span.start + span.tokens)) return {};
+  Watch watch = span.watch;
+  watch.found += layer * (watch.stride / int64_t(span.caches.size()));
+  return watch;
+}
+
 }  // namespace
 
 bool fits(const SelfAttention& mixer, int layer, const Span& span) {
@@ -117,7 +126,8 @@ bool mix(const SelfAttention& mixer, int layer, const Inputs& inputs, bool only_
     const int64_t skipped = only_wanted ? span.tokens - span.outputs : 0;
     const Keys keys{span.index(mixer.source.value_or(layer)), span.start + span.tokens, span.mask};
     calls.push_back({keys, heads.queries.of(span, vector, skipped), mixer.scale, batch.threshold,
-                     results.of(span, vector, skipped), nullptr, mixer.rules});
+                     results.of(span, vector, skipped), nullptr, mixer.rules,
+                     watch_in(mixer, layer, span)});
     vector += span.vectors();
   }
   batch.counts += attention(calls);

@@ -105,9 +105,12 @@ class Trial {
     Partial out;
     const auto carve = [&](Carver carver) {
       allocate(tile, 1, carver);
-      out = {carver.take<float>(group), carver.take<float>(group),
-             carver.take<float>(group * index.width), carver.take<int64_t>(1),
-             carver.take<float>(scratch_floats(group, index.width))};
+      out = {carver.take<float>(group),
+             carver.take<float>(group),
+             carver.take<float>(group * index.width),
+             carver.take<int64_t>(1),
+             carver.take<float>(scratch_floats(group, index.width)),
+             nullptr};
       return carver.used();
     };
     Workspace memory;

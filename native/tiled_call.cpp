@@ -79,6 +79,7 @@ Job TiledCall::make_job(int64_t number, Carver& carver) const {
   tile.rules = {window, softcap * kLog2E, sinks ? sinks + query_head(tile, query_, 0) : nullptr};
   tile.visible = visible_.data() + tile.head / keys_.index.kv_heads * blocks_for(keys_.length);
   tile.threshold = call_.threshold;
+  tile.watched = call_.watch.keys;
   job.coded = is_coded(call_, tile.first);
   job.blocks = job.coded ? tile.first / kBlock : blocks_for(positions.end);
   job.first_block = window ? std::max<int64_t>(tile.first + 1 - window, 0) / kBlock : 0;
@@ -88,8 +89,12 @@ Job TiledCall::make_job(int64_t number, Carver& carver) const {
   job.steps = carver.take<float>(job.blocks);
   job.partials = carver.take<Partial>(job.spans);
   for (int i = 0; i < job.spans; ++i) {
-    const Partial partial{carver.take<float>(job.rows()), carver.take<float>(job.rows()),
-                          carver.take<float>(job.rows() * width), carver.take<int64_t>(1), nullptr};
+    const Partial partial{carver.take<float>(job.rows()),
+                          carver.take<float>(job.rows()),
+                          carver.take<float>(job.rows() * width),
+                          carver.take<int64_t>(1),
+                          nullptr,
+                          positions.end > first_watched_ ? carver.take<Peak>(job.rows()) : nullptr};
     if (job.partials) job.partials[i] = partial;
   }
   return job;
@@ -119,10 +124,13 @@ float TiledCall::max_value_step(const Job& job) const {
 }
 
 void TiledCall::attend(const Job& job, int span, float* scratch, bool takes_next) const {
-  job.partials[span].looks_on = takes_next;
-  job.partials[span].scratch = scratch;
-  const auto dense = job.rows() >= kMinPanelRows ? kernel_.dense_panels : kernel_.dense_rows;
-  (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), job.partials[span]);
+  Partial& partial = job.partials[span];
+  partial.looks_on = takes_next;
+  partial.scratch = scratch;
+  if (partial.peaks) std::fill_n(partial.peaks, job.rows(), Peak{});
+  const bool in_panels = job.rows() >= kMinPanelRows && !partial.peaks;
+  const auto dense = in_panels ? kernel_.dense_panels : kernel_.dense_rows;
+  (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), partial);
 }
 
 void TiledCall::finish(const Job& job) {
@@ -131,7 +139,9 @@ void TiledCall::finish(const Job& job) {
   const int64_t batch = tile.head / keys_.index.kv_heads, head = query_head(tile, query_, 0);
   for (int position = 0, row = 0; position < tile.positions; ++position) {
     for (int g = 0; g < tile.group; ++g, ++row) {
-      write_output(job, row, call_.out.row(batch, head + g, tile.first - start_ + position));
+      float* out = call_.out.row(batch, head + g, tile.first - start_ + position);
+      const Normaliser normaliser = write_output(job, row, out);
+      if (tile.first + position >= first_watched_) write_attended(job, row, normaliser);
       if (call_.exact) mark_exact(job, row);
     }
   }
@@ -139,7 +149,7 @@ void TiledCall::finish(const Job& job) {
 }
 
 // Merges the spans' softmaxes. A query that sees no key gives zeros.
-void TiledCall::write_output(const Job& job, int row, float* out) const {
+TiledCall::Normaliser TiledCall::write_output(const Job& job, int row, float* out) const {
   const Index& index = keys_.index;
   const Tile& tile = job.tile;
   const float sink = tile.rules.sinks ? tile.rules.sinks[row % tile.group] * kLog2E : -INFINITY;
@@ -165,6 +175,17 @@ void TiledCall::write_output(const Job& job, int row, float* out) const {
       std::copy_n(merged, index.dim - start, out + start);
     }
   }
+  return {top, inverse};
+}
+
+void TiledCall::write_attended(const Job& job, int row, Normaliser normaliser) const {
+  Peak peak;
+  for (int i = 0; i < job.spans; ++i) {
+    if (job.partials[i].peaks[row].score > peak.score) peak = job.partials[i].peaks[row];
+  }
+  const int64_t query = job.tile.first + row / job.tile.group - first_watched_;
+  call_.watch.found[query * call_.watch.stride + query_head(job.tile, query_, row)] = {
+      int32_t(peak.token), std::exp2(peak.score - normaliser.top) * normaliser.inverse};
 }
 
 void TiledCall::mark_exact(const Job& job, int row) const {

@@ -53,9 +53,14 @@ class TiledCall {
   }  // Of finished jobs.
 
  private:
+  struct Normaliser {
+    float top, inverse;  // A score's weight is 2^(score - top) * inverse.
+  };
+
   Job make_job(int64_t number, Carver& carver) const;
   float max_value_step(const Job& job) const;
-  void write_output(const Job& job, int row, float* out) const;
+  Normaliser write_output(const Job& job, int row, float* out) const;
+  void write_attended(const Job& job, int row, Normaliser normaliser) const;
   void mark_exact(const Job& job, int row) const;
   void count(const Job& job);
 
@@ -68,6 +73,7 @@ class TiledCall {
   const int group_;
   int shares_ = 1;  // Dense jobs that are too few for the threads each take a share of the group.
   const int64_t start_;  // The first query's position.
+  const int64_t first_watched_ = keys_.length - call_.watch.queries;
   const std::vector<KeySet> visible_;
   std::vector<Range> tiles_;  // Of positions; the same for every head.
   size_t job_bytes_ = 0;

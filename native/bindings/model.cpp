@@ -28,13 +28,19 @@ void bind_span(nb::module_& m) {
              *self = {at<float>(recent), at<float>(matrices), at<float>(journal), rows,
                       recent_size,       matrices_size};
            });
-  nb::class_<Span>(m, "Span").def("__init__", [](Span* self, std::vector<LayerCache> caches,
-                                                 int64_t rows, int64_t start, int64_t tokens,
-                                                 int64_t outputs, std::vector<Rope> ropes,
-                                                 uintptr_t positions, uintptr_t mask) {
-    new (self) Span{std::move(caches),    rows,          start, tokens, outputs, std::move(ropes),
-                    at<float>(positions), at<bool>(mask)};
-  });
+  nb::class_<Span>(m, "Span")
+      .def("__init__",
+           [](Span* self, std::vector<LayerCache> caches, int64_t rows, int64_t start,
+              int64_t tokens, int64_t outputs, std::vector<Rope> ropes, uintptr_t positions,
+              uintptr_t mask) {
+             new (self) Span{
+                 std::move(caches),    rows,           start, tokens, outputs, std::move(ropes),
+                 at<float>(positions), at<bool>(mask), {}};
+           })
+      .def("watch", [](Span& self, int64_t begin, int64_t end, uintptr_t found, int64_t heads) {
+        self.watch = {
+            {begin, end}, at<Attended>(found), self.outputs, int64_t(self.caches.size()) * heads};
+      });
 }
 
 }  // namespace

@@ -23,9 +23,11 @@ inline void attend_picks(const Tile& tile, Range blocks, const Partial& out) {
     for (int64_t start = first_of(blocks.begin); start < end; start += kBlock) {
       const int count = int(smaller<int64_t>(picks.count - start, kBlock));
       for (int g = 0; g < tile.group; ++g) {
-        out.sum[first_row + g] +=
-            sum(exponentiate(picks.scores + g * picks.stride + start, count,
-                             tile.maxima[first_row + g], out.scratch + g * kBlock));
+        const float* scores = picks.scores + g * picks.stride + start;
+        const int row = first_row + g;
+        out.sum[row] +=
+            sum(exponentiate(scores, count, tile.maxima[row], out.scratch + g * kBlock));
+        if (out.peaks) raise_peak(tile, picks.tokens + start, scores, count, out.peaks[row]);
       }
       add_exact_values(tile, picks.places + start, count, out.scratch,
                        out.total + first_row * tile.index->width);

@@ -71,7 +71,7 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
   constexpr int kStride = kBlock + kLanes;
   float* weights = out.scratch;
   float* scores = weights + tile.group * kBlock;
-  uint32_t listed[kBlock + kListStep];
+  uint32_t listed[kBlock + kListStep] = {};  // A whole vector of them is read.
   clear(out, tile.positions * tile.group, width);
   for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     for (int position = 0; position < tile.positions; ++position) {
@@ -91,6 +91,7 @@ inline void dense_rows(const Tile& tile, Range blocks, const Partial& out) {
         if (tile.rules.softcap) apply_cap(tile.rules.softcap, own, count);
         for (int i = 0; i < hidden; ++i) own[i] = -kInfinity;
         store(own + count, splat(-kInfinity));
+        if (out.peaks) raise_peak(tile, keys.tokens, own, count, out.peaks[row]);
         const float top = larger(top_of(own, count), out.max[row]);
         if (top > out.max[row]) {
           const float decay = exp2(out.max[row] - top);

@@ -157,7 +157,7 @@ __attribute__((noinline)) void multiply_rows(RotatedStrip strip, int pass,
     for (int output = 0; output < kStrip; output += kVectors * kLanes) {
       I sums[Rows][kVectors];
       FOVEAL_UNROLL  // Or GCC would broadcast the inputs once for all slices, onto the stack.
-      for (int r = 0; kVectors < kStripVectors && r < Rows; ++r) asm("" : "+r"(x[r]));
+          for (int r = 0; kVectors < kStripVectors && r < Rows; ++r) asm("" : "+r"(x[r]));
 #ifdef FOVEAL_SIMD_I8MM
       if constexpr (Rows % 2 == 0) {
         matrix_group<Streaming>(levels_of(strip, group), output, x, sums);

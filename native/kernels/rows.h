@@ -167,6 +167,24 @@ FOVEAL_INLINE float top_of(const float* scores, int64_t count) {
   return largest(top);
 }
 
+// Raises `peak` to the highest of the watched keys among these, whose scores are padded as above.
+inline void raise_peak(const Tile& tile, const uint32_t* tokens, const float* scores, int count,
+                       Peak& peak) {
+  const int begin = int(tile.watched.begin), end = int(tile.watched.end);
+  const auto watched = [&](int i) FOVEAL_LAMBDA {
+    const I at = read<I>(tokens + i);
+    return choose((at >= begin) & (at < end), load(scores + i), splat(-kInfinity));
+  };
+  F tops = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) tops = max(watched(i), tops);
+  const float top = largest(tops);
+  for (int i = 0; top > peak.score && i < count; i += kLanes) {
+    if (const unsigned bits = lane_bits(watched(i) == top)) {
+      peak = {top, tokens[i + __builtin_ctz(bits)]};
+    }
+  }
+}
+
 // What to subtract from scores whose maximum is `top`: -inf - -inf would be NaN.
 FOVEAL_INLINE float origin(float top) { return top == -kInfinity ? 0.f : top; }
 

@@ -289,6 +289,7 @@ class Span:
         mask: int,
         /,
     ) -> None: ...
+    def watch(self, begin: int, end: int, found: int, heads: int, /) -> None: ...
 
 class ForwardPass:
     def __init__(

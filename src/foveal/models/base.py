@@ -11,6 +11,7 @@ from foveal.cache.base import ModelCache
 from foveal.host.stats import AttentionStats
 
 Floats = NDArray[np.float32]
+ATTENDED = np.dtype([("key", np.int32), ("weight", np.float32)])  # A position, and its attention.
 
 
 class Observer(Protocol):
@@ -23,6 +24,19 @@ class Observer(Protocol):
         """`hidden` is [tokens, hidden_size], and is overwritten after the call."""
 
 
+@dataclass(slots=True)
+class Watch:
+    """Asks where a span's tokens look: for each head, its heaviest key among `keys`.
+
+    A head whose weights there are all under the threshold may name another, with its true weight,
+    or none, with 0. So do layers that see only a part of the text.
+    """
+
+    keys: range
+    # The answer, of ATTENDED: [num_logits, layers, heads]. Only a native model gives one.
+    found: NDArray[np.void] | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     """New tokens of one sequence: a chunk of its prompt, or a token and its draft."""
@@ -32,6 +46,7 @@ class Span:
     num_logits: int = 0  # For how many of the last tokens the logits are wanted.
     observer: Observer | None = None
     is_tentative: bool = False  # Whether the cache must then be able to go back to any token.
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True)

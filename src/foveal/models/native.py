@@ -14,7 +14,8 @@ from foveal.host.native import lib
 from foveal.host.stats import AttentionStats
 from foveal.host.threads import thread_count
 from foveal.host.weights import Weight
-from foveal.models.base import Floats, ModelTraits, Span
+from foveal.models.base import ATTENDED, Floats, ModelTraits, Span
+from foveal.models.blueprint import Attention
 from foveal.models.building.model import build_model
 from foveal.models.config import Config, size_in
 from foveal.models.rope import RopeSets
@@ -100,6 +101,11 @@ class NativeModel:
         routers = (mlp.router for block in self._blueprint.blocks for mlp in block.feed_forward)
         return min((router.top_k / router.count for router in routers if router), default=1)
 
+    @cached_property
+    def _most_heads(self) -> int:
+        mixers = (block.mixer for block in self._blueprint.blocks)
+        return max((mixer.num_heads for mixer in mixers if isinstance(mixer, Attention)), default=0)
+
     def new_cache(self) -> LayeredCache:
         return self.cache_spec.new_cache()
 
@@ -122,6 +128,10 @@ class NativeModel:
             start, ropes = cache.length, self._rope.for_length(cache.length + count)
             handles = cache.prepare(count, span.is_tentative)
             native_spans.append(lib.Span(handles, 1, start, count, span.num_logits, ropes, 0, 0))
+            if watch := span.watch:
+                shape = span.num_logits, self._num_layers, self._most_heads
+                watch.found, keys = np.zeros(shape, ATTENDED), watch.keys
+                native_spans[-1].watch(keys.start, keys.stop, watch.found.ctypes.data, shape[-1])
             caches.append(cache)
             token_ids.extend(span.tokens)
             rows += span.num_logits
