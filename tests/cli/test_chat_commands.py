@@ -94,6 +94,8 @@ def test_a_mistake_gets_one_line_and_changes_nothing(talk):
         "/set template-kwargs [1]": "takes an object",
         "/set draft nowhere": "nowhere",
         "/save ../a\0": "is not a path",
+        "/save no/where": "a folder that exists",
+        "/add a\0": "is not a path",
         "/save a:b": "cannot name a chat",
         "/load llama3": "/model changes the model",
     }

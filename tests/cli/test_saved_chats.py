@@ -96,7 +96,8 @@ def test_a_terminal_saves_each_chat_in_a_private_file(talk, at_a_terminal, chats
 
 @pytest.mark.parametrize("option", ["--no-cache", "--no-save"])
 def test_nothing_is_saved_unasked(talk, at_a_terminal, chats, option, store):
-    talk("Why?", option)
+    talk("Why?|/save copy.json", option)
+    assert os.listdir() == ["copy.json"]  # noqa: PTH208
     assert (chats.parent.exists(), store.exists() and option == "--no-cache") == (False, False)
     talk("Why?|/save a|How?", option)
     talk("Who?", "-c", option)
@@ -134,7 +135,7 @@ def test_a_full_disk_costs_neither_the_file_nor_the_chat(talk, chats, monkeypatc
     result = talk("How?|Who?", "-c")
     assert (len(result.answers), result.code) == (2, 1)
     assert "the chat is not saved" in result.warnings[0]
-    assert {path.name for path in chats.iterdir()} - {".lock"} == {"a.json"}
+    assert {path.name for path in chats.iterdir()} - {".foveal-chats.lock"} == {"a.json"}
     assert questions(chats) == {"a": ["Why?"]}
 
 
@@ -165,10 +166,11 @@ def test_the_first_format_opens(talk, small_folder):
         ('"text"', '"txet"', "damaged at conversation.turns.0.text"),
         ('"rot8"', '"int3"', "damaged at settings.weights"),
         ('"sources": [', '"sources": [1, ', "damaged at sources.0"),
+        ("/home/ada", "\\u0000", "null character"),
         ("\n}", "", "damaged, or not a saved chat: .* line"),
         ("{", "[" * 100_000, "damaged, or not a saved chat"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_or_newer_file_is_explained(tmp_path, old, new, cause):
     path = tmp_path / "a.json"

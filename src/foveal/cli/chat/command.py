@@ -62,8 +62,12 @@ def chat(
     if go_on and resume is not None:
         raise FovealError("--continue and --resume exclude each other; give one")
     path = folder.latest() if go_on else None if resume is None else folder.find(resume)
-    local = {"cache": not no_cache, "memory": memory_size(memory, "--memory"), "draft": draft}
-    choices = {
+    local: dict[str, Any] = {
+        "cache": not no_cache,
+        "memory": memory_size(memory, "--memory"),
+        "draft": draft,
+    }
+    choices: dict[str, Any] = {
         "model": model,
         "temperature": temperature,
         "max_new_tokens": max_new_tokens,

@@ -219,6 +219,8 @@ def _expanded(path: str) -> str:
 
 def _paths(text: str) -> list[str]:
     """Words as a shell splits them. One path that exists needs no quotes."""
+    if "\0" in text:
+        raise FovealError(f"{text!r} is not a path")
     if os.path.lexists(_expanded(text)):
         return [_expanded(text)]
     try:

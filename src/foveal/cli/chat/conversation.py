@@ -59,7 +59,7 @@ class Conversation:
 
     @property
     def name(self) -> str | None:
-        return self.chat.saver.path and name_of(self.chat.saver.path)
+        return None if (path := self.chat.saver.path) is None else name_of(path)
 
     def saving_line(self) -> str:
         if not self._saves:
@@ -67,16 +67,17 @@ class Conversation:
         return f"This chat is saved{f' as {self.name}' if self.name else ''} after each turn."
 
     def save_changes(self) -> bool:
-        """False if that failed. The next change tries again."""
+        """False if that failed. The next call tries again."""
         state, saver = self._state(), self.chat.saver
         if not self._saves or state == self._saved_state or not (self.name or self.session.turns):
             return True
-        is_new, self._saved_state = saver.path is None, state
+        is_new = saver.path is None
         try:
             saver.update(self.chat.to_saved())
         except FovealError as error:
             note(f"warning: the chat is not saved: {error}")
             return False
+        self._saved_state = state
         if is_new:
             aside(f"Saved as {self.name}. `foveal chat -c` resumes it.")
         return True

@@ -16,6 +16,7 @@ from foveal.system import make_private
 SUFFIX = ".json"
 _NAME = re.compile(r"\w[\w .+-]{0,59}")  # In UTF-8, within any file system's 255 bytes.
 _MAX_BYTES = 256 * 10**6
+_LOCK = ".foveal-chats.lock"
 _LOCK_SECONDS = 10  # Another process holds it for one write.
 
 
@@ -86,19 +87,24 @@ def delete(path: Path) -> None:
 
 
 @contextmanager
-def locked() -> Iterator[None]:
-    """Makes the folder, and keeps other processes from saving meanwhile."""
-    from filelock import FileLock, Timeout
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other processes from saving to `path`. Makes the chats' folder, if it lies there."""
+    from filelock import FileLock, SoftFileLock, Timeout
 
-    folder = chats_folder()
-    with explained("save chats in", folder):
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
-        make_private(folder)
+    folder = path.parent
+    with explained("save in", folder):
+        if is_ours := folder == chats_folder():
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            make_private(folder)
+        elif not folder.is_dir():
+            raise FovealError(f"cannot write {path}: name a file in a folder that exists")
+        # The soft kind leaves no file in a folder of the user's.
+        lock = (FileLock if is_ours else SoftFileLock)(folder / _LOCK, _LOCK_SECONDS, mode=0o600)
         try:
-            held = FileLock(folder / ".lock", _LOCK_SECONDS, mode=0o600).acquire()
+            held = lock.acquire()
         except Timeout:
-            raise FovealError(f"cannot save: another process keeps {folder} locked") from None
+            raise FovealError(f"cannot save: another process holds {folder / _LOCK}") from None
     with held:
         yield
 

@@ -19,7 +19,10 @@ def converse(conversation: Conversation, remember: bool) -> bool:
     succeeded = True
     for message in filter(None, map(unquoted, _messages(conversation, remember))):
         try:
-            obey(conversation, message)
+            try:
+                obey(conversation, message)
+            finally:  # An interrupted answer is a turn too.
+                succeeded &= conversation.save_changes()
         except FovealError as error:
             note(f"error: {error}")
             succeeded = False
@@ -27,11 +30,9 @@ def converse(conversation: Conversation, remember: bool) -> bool:
             if not is_interactive():
                 raise
             note("Stopped.")
-        finally:
-            succeeded &= conversation.save_changes()
         if conversation.is_over:
             break
-    return succeeded
+    return conversation.save_changes() and succeeded  # Ctrl-C may have stopped the last one.
 
 
 def _messages(conversation: Conversation, remember: bool) -> Iterator[str]:

@@ -43,7 +43,7 @@ class OpenChat:
 
     def to_saved(self) -> SavedChat:
         session = self.session
-        values = vars(session.settings) | {"weights": self.weights}
+        values: dict[str, Any] = {**vars(session.settings), "weights": self.weights}
         values["threshold"] = session.model.threshold
         return SavedChat(
             str(Path(self.model).absolute()) if os.path.lexists(self.model) else self.model,
@@ -86,7 +86,11 @@ def open_saved(
     temperature = keywords.pop("temperature", saved.temperature)
     max_new_tokens = keywords.pop("max_new_tokens", saved.max_new_tokens)
     loading = {key: keywords.pop(key) for key in ("weights", "threshold", "cache", "memory")}
-    model = _same_model(before, name, loading) or SharedModel(name, **loading)
+    try:
+        model = _same_model(before, name, loading) or SharedModel(name, **loading)
+    except FovealError as error:
+        hint = "" if "model" in changes else " (--model with --resume names another)"
+        raise FovealError(f"{error}{hint}") from None
     session, missing = _with_readable(model, saved.sources, keywords)
     try:
         session.restore(saved.conversation)
@@ -133,7 +137,8 @@ def _with_readable(
         except FovealError as error:
             note(f"warning: going on without the pages {wanted}: {error}")
     readable = [source for source in sources if source not in missing]
-    return Session(model, readable, **keywords | {"pages": tuple(pages) or None}), missing
+    keywords = {**keywords, "pages": tuple(pages) or None}
+    return Session(model, readable, **keywords), missing
 
 
 def _name_differences(then: dict[str, str], now: dict[str, str]) -> None:

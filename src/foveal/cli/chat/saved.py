@@ -72,11 +72,14 @@ def decode(path: Path, content: bytes) -> SavedChat:
         )
     try:
         TypeAdapter(_Readable).validate_python(fields)
-        return TypeAdapter(SavedChat).validate_python(fields)
+        chat = TypeAdapter(SavedChat).validate_python(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise FovealError(f"{path} is damaged at {place}: {fault['msg']}") from None
+    if "\0" in "".join([chat.model, *chat.sources]):
+        raise FovealError(f"{path} is damaged: a path in it has a null character")
+    return chat
 
 
 # What `turns` needs of a conversation. `Session.restore` checks the rest.

@@ -30,14 +30,11 @@ class Saver:
 
     def update(self, chat: SavedChat) -> Path:
         """Saves to `path`, and returns it. A new chat is named after its first question."""
-        with folder.locked():
+        path = self.path or folder.path_of(_name_after(chat.turns[0][0]))
+        with folder.locked(path):
             if self.path is None:
-                words = re.findall(r"\w+", chat.turns[0][0].lower())[:_NAME_WORDS]
-                name = "-".join(words)[:_NAME_CHARACTERS] or "chat"
-                path, self._is_named_by_user = _unused(folder.path_of(name)), False
-            elif self._may_write(self.path):
-                path = self.path
-            else:
+                path, self._is_named_by_user = _unused(path), False
+            elif not self._may_write(path):
                 path = _unused(self.path)
                 note(
                     f"warning: {folder.name_of(self.path)} was changed elsewhere, "
@@ -50,7 +47,7 @@ class Saver:
     def save_as(self, path: Path, chat: SavedChat) -> None:
         """The chat goes on under a new name. A file outside the folder is only a copy."""
         before = self.path
-        with folder.locked():
+        with folder.locked(path):
             if not self._may_write(path):
                 folder.load(path)  # Its error says if that is no chat at all.
                 raise FovealError(
@@ -75,6 +72,11 @@ class Saver:
             draft.touch(0o600)
             draft.write_bytes(content)
         self._known[path] = content
+
+
+def _name_after(question: str) -> str:
+    words = re.findall(r"\w+", re.sub("['\u2019]", "", question.lower()))
+    return "-".join(words[:_NAME_WORDS])[:_NAME_CHARACTERS] or "chat"
 
 
 def _unused(path: Path) -> Path:
