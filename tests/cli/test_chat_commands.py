@@ -46,6 +46,17 @@ def test_documents_are_added_and_dropped_and_the_turns_stay(talk, small_folder):
     assert result.errors == ["error: nowhere: no such file", "error: there is no document named x"]
 
 
+def test_exclusion_changes_what_a_folder_gives(talk):
+    Path("notes").mkdir()
+    for name in ("a.txt", "b.log", "c d.txt"):
+        Path("notes", name).write_text("Text.")
+    lines = "/set exclude *.log 'c d*'|Why?|/set pages 3|Why?|/set exclude default|Why?"
+    result = talk(lines, "notes")
+    assert [answer["read"]["files"] for answer in result.answers] == [1, 1, 3]
+    assert "exclude: '*.log' 'c d*'" in result.err
+    assert "needs a file with pages" in result.errors[0]
+
+
 def test_settings_change_the_next_answer(talk, small_folder):
     lines = (
         'Why?|/set parameter num_predict 5|/set system """Be|brief."""|/set threshold 0|/set quiet'

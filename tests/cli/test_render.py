@@ -11,6 +11,7 @@ from foveal.cli.render import code, markdown, table
 from foveal.cli.render.screen import Screen
 from foveal.cli.streaming import AnswerStream
 
+from helpers.scripted import scripted
 from helpers.terminal import Terminal
 
 ANSWER = '''\
@@ -223,3 +224,18 @@ def test_raw_text_on_request_and_on_a_dumb_terminal(terminal, monkeypatch):
     monkeypatch.setenv("TERM", "dumb")
     answer(monkeypatch, shown := terminal())
     assert "".join(shown.written) == "Hm�.\n\n**Yes**\n"
+
+
+def test_ask_draws_only_on_a_terminal_and_says_what_it_read(run, terminal, monkeypatch, tmp_path):
+    (tmp_path / "a.txt").write_text("Text.")
+    model = scripted(tmp_path / "m", ["**Yes**", "<b>", "<end>"])
+    command = "ask", "a.txt", "-q", "Why?", "-m", model, "--passages", "--embedder", "none"
+    piped = run(*command)
+    assert piped.out == "**Yes** <b>\n"
+    assert piped.err[0].startswith("Read only 1 passage")
+    assert "--parts" in piped.err[0]
+    for options, row in [([], "Yes <b>"), (["--raw"], "**Yes** <b>")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", shown := terminal())
+            run(*command, *options)
+        assert shown.rows()[0] == row

@@ -43,6 +43,7 @@ def chat(
     pages: options.Pages = None,
     exclude: options.Exclude = None,
     any_order: options.AnyOrder = False,
+    embedder: options.Embedder = None,
     encoding: options.Encoding = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
@@ -75,6 +76,7 @@ def chat(
         "threshold": threshold,
         "system": system,
         "encoding": encoding,
+        "embedder": embedder,
         **options.prompting(reasoning, reasoning_budget, template_kwargs),
         **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
     }

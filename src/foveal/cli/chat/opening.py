@@ -45,8 +45,9 @@ class OpenChat:
         session = self.session
         values: dict[str, Any] = {**vars(session.settings), "weights": self.weights}
         values["threshold"] = session.model.threshold
+        values["embedder"] = values["embedder"] and _from_anywhere(values["embedder"])
         return SavedChat(
-            str(Path(self.model).absolute()) if os.path.lexists(self.model) else self.model,
+            _from_anywhere(self.model),
             SavedSettings(**{each.name: values[each.name] for each in fields(SavedSettings)}),
             self.temperature,
             self.max_new_tokens,
@@ -102,6 +103,10 @@ def open_saved(
         session.add(*files)
     session.read(max_new_tokens=max_new_tokens)
     return chat
+
+
+def _from_anywhere(model: str) -> str:
+    return str(Path(model).absolute()) if os.path.lexists(model) else model
 
 
 def _same_model(chat: OpenChat | None, name: str, loading: dict[str, Any]) -> SharedModel | None:

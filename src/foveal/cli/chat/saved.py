@@ -27,6 +27,7 @@ class SavedSettings:
     exclude: tuple[str, ...] = ()
     pages: tuple[str, ...] | None = None
     encoding: str | None = None
+    embedder: str | None = None
 
 
 @dataclass(frozen=True)

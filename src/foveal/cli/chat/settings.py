@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -34,6 +35,8 @@ class Setting:
             return "on" if value else "off"
         if isinstance(value, dict):
             return json.dumps(value, ensure_ascii=False)
+        if isinstance(value, tuple):
+            value = shlex.join(value) or None
         return "default" if value is None else str(value)
 
     def change(self, conversation: Conversation, text: str) -> None:
@@ -78,6 +81,13 @@ def _choice(name: str, summary: str, owner: Any, choices: Sequence[str], default
     return Setting(name, f"{summary}: {', '.join(choices)}", owner, parse, default, choices)
 
 
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError("words whose quotes are closed") from None
+
+
 def _variables(text: str) -> Any:
     return options.prompting(None, None, text)["template_kwargs"]
 
@@ -91,6 +101,8 @@ SETTINGS = (
     Setting("reasoning-budget", "the most tokens of thinking", "session", _count(0)),
     _choice("read", "how documents are read", "session", get_args(ReadMode), "auto"),
     Setting("passage-tokens", "how much to read as passages", "session", _count(1)),
+    Setting("pages", "only these, such as 1-5 or a.pdf:9", "session", _words),
+    Setting("exclude", "what to skip in folders, such as *.log", "session", _words, ()),
     _choice("weights", "their format", "model", get_args(WeightChoice), DEFAULT_WEIGHTS),
     Setting("threshold", "the least weight attended exactly", "model", number, DEFAULT_THRESHOLD),
     Setting("draft", "lookup, or a drafter's folder", "session", str, None, ["lookup"]),
