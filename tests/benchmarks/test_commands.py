@@ -176,3 +176,14 @@ def test_schemas(run, small_folder):
     *_, tokens, passes = row(out, "records")
     assert 0 < passes < tokens
     assert row(out, "text beside tools")[-2:] == [20, 20]
+
+
+def test_waits(run_commands, small_folder):
+    out = run_commands(f"waits help pull stored --model {small_folder} --scale 0.1")
+    first, silence, _, whole = row(out, "pull:")
+    assert 0 < first <= silence < whole
+    waits = import_module("waits")
+    # It truly ends at 10 s. Only the second line is both past a tenth and long before that.
+    lines = {0: "1/100 tokens, 0:01:00", 2: "20/100 tokens, 0:00:06", 9: "90/100 tokens, 0:00:09"}
+    frames = [waits.frame_of(at, f"Reading [#---] {x} left") for at, x in lines.items()]
+    assert list(waits.steps_of([*frames, waits.frame_of(11, "Yes.")])) == [("Reading", 10, -0.25)]

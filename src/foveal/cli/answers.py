@@ -2,14 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from foveal.cli.console import aside, note
 from foveal.cli.figures import figures_line, json_fields
 from foveal.cli.streaming import AnswerStream
+from foveal.progress import Step
 
 if TYPE_CHECKING:
     from foveal.session.answer import Answer
@@ -27,12 +29,23 @@ class Display:
     @contextmanager
     def streaming(self) -> Iterator[dict[str, Any]]:
         """Yields the listeners for one `ask` or `retry`, as its keywords."""
+        waiting = Step("Answering")  # Until there is something to show.
         if self.as_json:
-            yield {}
+            with waiting:
+                yield {}
             return
         stream, is_answered = AnswerStream(self.markdown, self.thoughts), False
+
+        def show(write: Callable[[str], None], text: str) -> None:
+            waiting.end()
+            write(text)
+
         try:
-            yield {"on_text": stream.text, "on_reasoning": stream.reasoning}
+            with waiting:
+                yield {
+                    "on_text": partial(show, stream.text),
+                    "on_reasoning": partial(show, stream.reasoning),
+                }
             is_answered = True
         finally:
             stream.close(is_answered)

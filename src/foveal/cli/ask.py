@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from foveal.cli.answers import Display
 from foveal.cli.piped import has_own_input
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 
@@ -62,21 +64,23 @@ def ask(
     }
     wanted = options.schema(schema)
     files = files or (["-"] if has_own_input() else [])
-    set_threads(threads)
-    from foveal.session.session import Session
+    is_typed = "-" in files and os.isatty(0)  # A step would be drawn over the typing.
+    with nullcontext() if is_typed else Step("Starting"):
+        set_threads(threads)
+        from foveal.session.session import Session
 
-    session = Session(
-        model,
-        options.sources(files),
-        system=system,
-        weights=weights,
-        threshold=threshold,
-        cache=not no_cache,
-        draft=draft,
-        encoding=encoding,
-        embedder=embedder,
-        **keywords,
-    )
+        session = Session(
+            model,
+            options.sources(files),
+            system=system,
+            weights=weights,
+            threshold=threshold,
+            cache=not no_cache,
+            draft=draft,
+            encoding=encoding,
+            embedder=embedder,
+            **keywords,
+        )
     display = Display(as_json, markdown=not raw and wanted is None, thoughts=not hide_reasoning)
     with display.streaming() as listeners:
         answer = session.ask(

@@ -5,8 +5,10 @@ A small file can make a parser take gigabytes or crash, and PDFium is not safe b
 
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import IO, Any
@@ -17,6 +19,10 @@ from foveal.documents.limits import MAX_MEMORY, MAX_SECONDS, MAX_TEXT, NoTextErr
 from foveal.documents.readers.dispatch import read
 from foveal.documents.readers.errors import too_complex
 from foveal.errors import FovealError
+from foveal.progress import Step, listening
+
+# The child's own lines. Anything else is a library's complaint, or a traceback.
+_PAGES, _REPLY = re.compile(rb"pages (\d+) (\d+)\n"), b"reply "
 
 
 def read_isolated(
@@ -34,20 +40,18 @@ def read_isolated(
     command = [sys.executable, "-P", "-m", __name__, json.dumps([label, kind, encoding])]
     # Python's own allocator could not reuse the memory that the parsers free.
     own = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONMALLOC": "malloc"}
-    try:
-        child = subprocess.run(
-            command, stdin=file, capture_output=True, timeout=seconds, env=os.environ | own
-        )
-    except subprocess.TimeoutExpired:
+    with Step(f"Reading {label}", unit="pages") as step:
+        status, last_line = _run(command, file, os.environ | own, seconds, step)
+    if status is None:
         raise FovealError(
             f"{label} takes over {round(seconds, 2):g} seconds to read; give a part of it"
-        ) from None
-    if system.crashed(child.returncode):  # Native code aborts when it is refused memory.
+        )
+    if system.crashed(status):  # Native code aborts when it is refused memory.
         raise too_complex(label)
-    if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if status:
+        cause = last_line.decode(errors="replace").strip()
         raise FovealError(f"the reader of {label} failed: {cause}")
-    reply = json.loads(child.stdout)
+    reply = json.loads(last_line.removeprefix(_REPLY))
     if "error" in reply:
         raise (NoTextError if reply["no_text"] else FovealError)(reply["error"])
     if reply["text"] is None:
@@ -58,12 +62,45 @@ def read_isolated(
     return text
 
 
+def _run(
+    command: list[str], file: IO[bytes], environment: dict[str, str], seconds: float, step: Step
+) -> tuple[int | None, bytes]:
+    """Returns the exit status, or None if time ran out, and the reply or else the last line."""
+    last, is_late = b"", threading.Event()
+    with subprocess.Popen(
+        command, stdin=file, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
+    ) as child:
+
+        def stop() -> None:
+            is_late.set()
+            child.kill()
+
+        (timer := threading.Timer(seconds, stop)).start()
+        try:
+            for line in child.stdout or ():
+                if pages := _PAGES.fullmatch(line):
+                    step.update(int(pages[1]), int(pages[2]))
+                elif line.strip() and not last.startswith(_REPLY):
+                    last = line
+            child.wait()
+        finally:
+            timer.cancel()
+            child.kill()  # After Ctrl-C.
+    return None if is_late.is_set() else child.returncode, last
+
+
+def _say(line: bytes) -> None:
+    sys.stdout.buffer.writelines([b"\n", line, b"\n"])
+    sys.stdout.buffer.flush()
+
+
 def _main() -> None:
-    """The child: reads standard input, and prints one JSON object."""
+    """The child: reads standard input, and prints its progress and one JSON object."""
     label, kind, encoding = json.loads(sys.argv[1])
     system.limit_memory(MAX_MEMORY)
     reply: dict[str, Any]
-    with warnings.catch_warnings(record=True) as caught:
+    reporting = listening(lambda step: _say(f"pages {step.done} {step.total}".encode()))
+    with reporting, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
         try:
             text = read(label, sys.stdin.buffer, kind, encoding)
@@ -72,7 +109,7 @@ def _main() -> None:
             reply["warnings"] = [str(warning.message) for warning in caught]
         except FovealError as error:
             reply = {"error": str(error), "no_text": isinstance(error, NoTextError)}
-    sys.stdout.buffer.write(json.dumps(reply, ensure_ascii=False).encode(errors="surrogatepass"))
+    _say(_REPLY + json.dumps(reply, ensure_ascii=False).encode(errors="surrogatepass"))
 
 
 if __name__ == "__main__":

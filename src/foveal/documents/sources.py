@@ -7,7 +7,8 @@ import os
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
@@ -63,8 +64,8 @@ def read_documents(
         return [read_file(path, encoding, store).document(names[path])]
 
     documents, size = [], 0
-    with Store(cache) as store:
-        for source in sources:
+    with Store(cache) as store, closing(_reporting(sources)) as each:
+        for source in each:
             for document in read(source, store):
                 if (size := size + len(document.text)) > MAX_TEXT:
                     raise TooLargeError("the input")
@@ -104,6 +105,19 @@ def names_of(paths: Sequence[Path]) -> dict[Path, str]:
         endings = (own[start:] for start in reversed(range(len(own))))
         names[path] = "/".join(next((end for end in endings if len(owners[end]) == 1), own))
     return names
+
+
+def _reporting(sources: list[Source | Literal[0]]) -> Generator[Source | Literal[0], None, None]:
+    """Makes one step of several files, as a shell's wildcard gives them. A folder has its own."""
+    files = [Path(x) for x in sources if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
+    if len(files) < max(len(sources), 2):
+        yield from sources
+        return
+    sizes = list(map(_size, files))
+    with Step(f"Reading {len(files)} files", sum(sizes), BYTES) as step:
+        for source, size in zip(sources, sizes, strict=True):
+            yield source
+            step.advance(size)
 
 
 def _checked(document: Document) -> Document:

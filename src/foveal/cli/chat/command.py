@@ -9,6 +9,7 @@ from foveal.cli.answers import Display
 from foveal.cli.console import note
 from foveal.errors import FovealError
 from foveal.host.threads import set_threads
+from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS, memory_size
 
 
@@ -80,11 +81,12 @@ def chat(
         **options.prompting(reasoning, reasoning_budget, template_kwargs),
         **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
     }
-    set_threads(threads)
-    if path is None:
-        opened = open_new(files or [], **choices, **local)
-    else:
-        opened = open_saved(path, files or [], **_given(context, choices), **local)
+    with Step("Starting"):
+        set_threads(threads)
+        if path is None:
+            opened = open_new(files or [], **choices, **local)
+        else:
+            opened = open_saved(path, files or [], **_given(context, choices), **local)
     saving: Saving = "always" if is_interactive() else "once named"
     display = Display(as_json, markdown=not raw, thoughts=not hide_reasoning, parts="/parts")
     conversation = Conversation(opened, display, "on request" if no_save or no_cache else saving)

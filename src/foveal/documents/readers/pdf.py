@@ -15,6 +15,7 @@ from foveal.documents.readers.pdf_layout import Piece, Rectangle, join_hyphenate
 from foveal.documents.readers.pdf_text import UNKNOWN, PageText, quarter_turns
 from foveal.documents.readers.symbols import CHECK_BOXES
 from foveal.errors import FovealError
+from foveal.progress import Step
 
 _STAMP = 120  # A page that is a picture with fewer characters than this is a stamped scan.
 _BOXES = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
@@ -33,17 +34,19 @@ def read_pdf(label: str, file: IO[bytes]) -> list[str]:
     if document.get_formtype():
         document.init_forms()
     pages, pictures, size = list[str](), [], 0
-    for index in range(len(document)):
-        fields, boxes = _flatten(document, index)
-        with closing(document[index]) as page:
-            _turn_upright(page)
-            with closing(page.get_textpage()) as characters:
-                text = lay_out([*PageText(characters).pieces(), *boxes], fields)
-            if len(text) < _STAMP and _is_picture(page, text):
-                pictures.append(index + 1)
-        pages.append(text)
-        if (size := size + len(text)) > MAX_TEXT:
-            raise TooLargeError(label)
+    with Step(f"Reading {label}", len(document), "pages") as step:
+        for index in range(len(document)):
+            fields, boxes = _flatten(document, index)
+            with closing(document[index]) as page:
+                _turn_upright(page)
+                with closing(page.get_textpage()) as characters:
+                    text = lay_out([*PageText(characters).pieces(), *boxes], fields)
+                if len(text) < _STAMP and _is_picture(page, text):
+                    pictures.append(index + 1)
+            pages.append(text)
+            if (size := size + len(text)) > MAX_TEXT:
+                raise TooLargeError(label)
+            step.advance()
     _check_legible(label, pages, pictures)
     return join_hyphenated(pages)
 
