@@ -61,6 +61,12 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def untimed_drafts(monkeypatch):
+    """Or the number of an answer's passes would depend on how busy the machine is."""
+    monkeypatch.setattr("foveal.engine.drafts.Speculation.clock", lambda self: None)
+
+
+@pytest.fixture(autouse=True)
 def nan_in_fresh_memory():
     """torch.empty fills with NaN in this mode, so reading or returning unwritten memory shows."""
     torch.set_deterministic_debug_mode("error")  # use_deterministic_algorithms imports Inductor.

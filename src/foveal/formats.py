@@ -17,6 +17,7 @@ EXITS = Format("foveal-exits", 1)  # What `EarlyExit.save` writes.
 CONVERSION = Format("foveal-conversion", 1)  # What `foveal convert` adds to a model.
 TRAINING = Format("foveal-training", 1)  # Its checkpoint.
 DRAFTER = Format("foveal-drafter", 1)  # What `Drafter.save` writes.
+DRAFTER_FILE = "drafter.safetensors"  # Its name, which tells a drafter's folder from a model's.
 CONCEPT = Format("foveal-concept", 1)  # What `ConceptDetector.save` writes.
 RESULTS = Format("foveal-results", 2)  # Each line that `foveal batch` writes.
 CHAT = Format("foveal-chat", 1)  # What `foveal chat` saves.

@@ -15,6 +15,7 @@ from foveal.host.native import lib
 from foveal.loading.weights import load_plain
 
 from helpers.gguf_files import GgufFile, varied
+from helpers.models import SMOL
 from helpers.scripts import numbers, row, rows, scripts_in
 from helpers.words import small_bpe
 
@@ -83,8 +84,15 @@ def test_drafts(run, save_tiny):
     # With weights this small, a tied model repeats its last token, so drafts are right.
     model = save_tiny(initializer_range=0.002, tie_word_embeddings=True)
     out = run(f"drafts --model {model} --characters 500 --new-tokens 20 --rounds 1")
-    assert out.count("same answer: True") == 3
+    assert out.count("same answer: True") == 5
     assert all(accepted > 5 for accepted, _ in rows(out, "repeated"))
+
+
+@pytest.mark.pretrained
+def test_sources(run):
+    out = run(f"sources pages --model {SMOL} --set tuning --questions 1 --new-tokens 24")
+    assert re.search(r"[12] of 2 answers are right.*\n.*first source is the page: [12],", out)
+    assert "with them" in run(f"sources cost --model {SMOL} --tokens 99 --new-tokens 3 --rounds 1")
 
 
 def test_converted(run, small_folder, tmp_path):

@@ -18,14 +18,23 @@ def following(text, answer):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_draft_continues_the_longest_match(seed):
+def test_a_draft_continues_the_longest_match(seed, monkeypatch):
     rng = random.Random(seed)
     text, answer = rng.choices(range(4), k=rng.randrange(1, 200)), []
+    monkeypatch.setattr("foveal.engine.lookup._QUOTATION", 99)
     lookup = Lookup(text)
     for token in rng.choices(range(5), k=40):
         assert choose_draft(lookup.guesses(), 0, 7) == following(text, answer)[:7]
         lookup.add(token)
         answer.append(token)
+
+
+def test_a_quotation_is_taken_up_again_after_an_edit():
+    the, typo, mended = 50, 51, 52
+    lookup = Lookup([*range(10), typo, the, *range(10, 20), the, 30, 31])
+    for token in [*range(10), mended, the]:
+        lookup.add(token)
+    assert choose_draft(lookup.guesses(), 0.1, 3) == [10, 11, 12]
 
 
 def test_drafts_grow_with_the_match_and_shrink_with_their_cost():

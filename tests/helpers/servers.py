@@ -20,6 +20,7 @@ from foveal.server.engine_thread import EngineThread
 from foveal.server.gate import Limits
 from foveal.server.listen import Server, bind, url_of
 from foveal.server.shutdown import Shutdown
+from foveal.session.drafts import Drafts
 
 WHY = [{"role": "user", "content": "Why?"}]
 # The least that each route that runs the model takes.
@@ -117,7 +118,9 @@ def running(
         start = partial(start_engine, opened, threshold, cache, memory=budget, cache_memory=memory)
         engine_thread, shutdown = stack.enter_context(closing(EngineThread(start))), Shutdown()
         access, limits = Access(api_key, host), Limits(body_bytes, requests)
-        server = Server(create_app(opened, engine_thread, access, limits, shutdown), shutdown.begin)
+        proposers = Drafts("auto", opened).proposers(engine_thread.engine.model)
+        app = create_app(opened, engine_thread, access, limits, shutdown, proposers)
+        server = Server(app, shutdown.begin)
         thread = threading.Thread(target=server.run, args=([listener],))
         url, address = url_of(listener), listener.getsockname()
         thread.start()

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import torch
 import foveal
 from foveal.decode import train_drafter
 from foveal.engine import engine as engine_module
+from foveal.engine import smaller_model
+from foveal.engine.drafts import Speculation
 from foveal.engine.request import Usage
 from foveal.errors import FovealError
 from foveal.loading.engine import start_engine
@@ -15,6 +18,8 @@ from foveal.loading.opened import open_model
 from helpers.engines import NUMBERS, SoloSequence, before_forward, new_tokens
 from helpers.models import LONGROPE, SMOL, tiny, tokens
 from helpers.text import prose
+
+MEASURING = Speculation.clock  # Which `untimed_drafts` takes away.
 
 
 @pytest.fixture
@@ -85,8 +90,7 @@ def test_int8_logits_are_the_same_bit_for_bit(start):
 
 
 @pytest.mark.pretrained
-def test_later_turns_and_the_store_are_as_without_drafts(folder, monkeypatch):
-    monkeypatch.setattr(engine_module, "draft_cost", lambda is_mixture: 0)
+def test_later_turns_and_the_store_are_as_without_drafts(folder, free_drafts):
     drafter = train_drafter(foveal.load(folder), tokens(20), steps=1, words=8)
     talks = []
     for draft in (drafter, None):
@@ -158,3 +162,93 @@ def test_a_cache_that_cannot_be_cropped_warns_and_goes_without(tmp_path, tokeniz
 def test_another_kind_is_refused():
     with pytest.raises(FovealError, match="'eagle' is neither"):
         foveal.Session(SMOL, draft="eagle")
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Every guess is then verified."""
+    monkeypatch.setattr(engine_module, "usual_share", lambda is_mixture: 0)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drafts_are_on_by_default_where_no_bit_can_change(save_tiny, free_drafts, temperature):
+    answers, cases = [], [{}, {"draft": "none"}, {"draft": None}, {"family": "stablelm"}]
+    for options in cases:
+        family = options.pop("family", "llama")
+        folder = save_tiny(family, initializer_range=0.002, tie_word_embeddings=True)
+        session = foveal.Session(folder, foveal.Document("a", prose(2000)), **options)
+        torch.manual_seed(0)
+        answers.append(session.ask("Why?", max_new_tokens=30, temperature=temperature))
+    assert [answer.drafted_tokens > 0 for answer in answers] == [True, False, False, False]
+    assert (answers[0].text, answers[0].sources) == (answers[1].text, answers[1].sources)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"family": "lfm2", "layer_types": ["conv", "full_attention"], "block_multiple_of": 32}],
+)
+def test_a_model_that_drafts_for_itself_is_always_right(save_tiny, free_drafts, changes):
+    folder = save_tiny(**changes)
+    plain, drafted = (
+        foveal.Session(folder, draft=draft).ask("Why?", max_new_tokens=49)
+        for draft in (None, folder)
+    )
+    assert drafted.text == plain.text
+    assert drafted.accepted_tokens >= 40
+
+
+def test_another_model_drafts_past_its_own_room_and_changes_nothing(
+    small_folder, save_tiny, free_drafts, monkeypatch
+):
+    monkeypatch.setattr(smaller_model, "_MOST_TOKENS", 265)
+    document, smaller = foveal.Document("a", prose(2000)), save_tiny(num_hidden_layers=1)
+    plain, drafted = (
+        foveal.Session(small_folder, document, draft=draft).ask("Why?", max_new_tokens=20)
+        for draft in (None, smaller)
+    )
+    assert drafted.text == plain.text
+    assert drafted.drafted_tokens > 100 > drafted.accepted_tokens
+
+
+@pytest.mark.pretrained
+def test_a_model_of_another_vocabulary_is_refused(folder, small_folder):
+    with pytest.raises(FovealError, match="vocabulary is another"):
+        foveal.Session(folder, draft=small_folder)
+
+
+def test_only_what_the_grammar_allows_is_drafted(small_folder, free_drafts):
+    session = foveal.Session(small_folder, foveal.Document("a", "[1, 2] or [3] is no list. " * 9))
+    drafted, schema = [], {"type": "array", "items": {"type": "integer"}, "minItems": 20}
+    before_forward(
+        session.model.engine.model,
+        lambda spans: drafted.extend(spans[0].tokens[1:] if spans[0].is_tentative else ()),
+    )
+    session.ask("Which?", schema=schema, temperature=1, max_new_tokens=40)
+    assert set() < set(session.model.opened.tokenizer.decode(drafted)) <= set("[]-, \n0123456789")
+
+
+@pytest.mark.parametrize(("family", "is_measured"), [("llama", True), ("stablelm", False)])
+def test_drafts_end_where_passes_show_that_they_do_not_pay(start, monkeypatch, family, is_measured):
+    engine, prompt, clock = start(family), tokens(20)[0].tolist(), [0]
+    expected = answer(engine, prompt)
+    monkeypatch.setattr(Speculation, "clock", MEASURING)
+    monkeypatch.setattr("foveal.engine.drafts.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    sizes = []
+
+    def take_a_step_for_each_token(spans):
+        sizes.append(len(spans[0].tokens))
+        clock[0] += sizes[-1]
+
+    class Doubtful:
+        layers, lead, added = (), 0, 0
+
+        def add(self, token, state):
+            self.added += 1
+
+        def guesses(self):
+            return iter([(0, 0.4)] * (self.added > 2))
+
+    before_forward(engine.model, take_a_step_for_each_token)
+    assert answer(engine, prompt, proposer=Doubtful()) == expected
+    assert (sizes.count(2) < 8) == is_measured
+    assert 2 in sizes

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.console import aside, note
+from foveal.cli.console import aside, dimmed, note, printable, write
 from foveal.cli.figures import figures_line, json_fields
 from foveal.cli.streaming import AnswerStream
 from foveal.progress import Step
@@ -61,14 +61,19 @@ class Display:
         if answer.dropped is not None:
             note(answer.dropped.line())
         if self.stats:
-            aside(figures_line(answer, session.model, bool(session.settings.draft)))
+            aside(figures_line(answer, session.model))
         warn_if_cut(answer.finish_reason, answer.new_tokens, max_new_tokens)
         if answer.schema is not None and answer.finish_reason != "stop":
             note("warning: the answer was cut short, so it may not be valid under the schema")
 
 
 def _show_sources(answer: "Answer") -> None:
-    """Where an answer's sources are shown."""
+    lines = ["", "Sources:"] if answer.sources else []
+    for number, source in enumerate(answer.sources, 1):
+        place, quote = (printable(" ".join(text.split())) for text in (source.place, source.quote))
+        quote = dimmed(f'"{quote}"', sys.stdout)
+        lines.append(f"{number}. {place}: {quote}")
+    write("".join(f"{line}\n" for line in lines), sys.stdout)
 
 
 def warn_if_cut(finish_reason: str, new_tokens: int, max_new_tokens: int | None) -> None:

@@ -47,7 +47,7 @@ def ask(
     embedder: options.Embedder = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
-    draft: options.Draft = None,
+    draft: options.Draft = "auto",
     threads: options.Threads = None,
     raw: options.Raw = False,
     as_json: options.Json = False,

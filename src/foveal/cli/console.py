@@ -50,9 +50,9 @@ def is_styled(file: TextIO) -> bool:
     return True
 
 
-def dimmed(text: str) -> str:
-    """`text` for stderr, faint if that is a terminal."""
-    return f"\x1b[2m{text}\x1b[0m" if is_styled(sys.stderr) else text
+def dimmed(text: str, file: TextIO | None = None) -> str:
+    """`text` for a file, by default stderr: faint if that is a terminal."""
+    return f"\x1b[2m{text}\x1b[0m" if is_styled(file or sys.stderr) else text
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -22,6 +22,7 @@ def json_fields(answer: "Answer", model: "SharedModel") -> dict[str, Any]:
         "answer": answer.text,
         "reasoning": answer.reasoning,
         "finish_reason": answer.finish_reason,
+        "sources": [source.as_json() for source in answer.sources],
         "read": answer.read and answer.read.as_json(),
         "dropped": answer.dropped and answer.dropped.as_json(),
         "prompt_tokens": answer.prompt_tokens,
@@ -42,7 +43,7 @@ def json_fields(answer: "Answer", model: "SharedModel") -> dict[str, Any]:
     }
 
 
-def figures_line(answer: "Answer", model: "SharedModel", is_drafted: bool) -> str:
+def figures_line(answer: "Answer", model: "SharedModel") -> str:
     reading = f" at {_prefill_speed(answer):.0f}/s"
     if answer.cached_tokens:
         reading = f" ({answer.cached_tokens} cached) in {answer.prefill_seconds:.2f} s"
@@ -50,7 +51,7 @@ def figures_line(answer: "Answer", model: "SharedModel", is_drafted: bool) -> st
     speed = "" if decode is None else f" at {decode:.1f}/s"
     if answer.reasoning_tokens:
         speed += f", {answer.reasoning_tokens} of them reasoning"
-    if is_drafted:
+    if answer.drafted_tokens:
         speed += f", {answer.accepted_tokens} of {answer.drafted_tokens} drafted ones accepted"
     exact = f"{answer.exact_fraction:.1%} of keys attended exactly"
     return (

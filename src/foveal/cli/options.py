@@ -86,10 +86,11 @@ Memory = Annotated[
     ),
 ]
 Draft = Annotated[
-    str | None,
+    str,
     typer.Option(
-        metavar="lookup|DIR",
-        help="Verify several tokens in a pass, drafted from the documents or by a trained drafter.",
+        metavar="auto|none|MODEL",
+        help="For the same text in fewer passes: guesses from the text itself, or also from a "
+        "smaller model or a trained drafter's folder.",
     ),
 ]
 Schema = Annotated[

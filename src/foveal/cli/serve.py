@@ -36,6 +36,7 @@ def serve(
     max_body: Annotated[str, typer.Option(help="The largest request.")] = "8MB",
     weights: options.Weights = DEFAULT_WEIGHTS,
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
+    draft: options.Draft = "auto",
     no_cache: options.NoCache = False,
     threads: options.Threads = None,
 ) -> None:
@@ -59,8 +60,10 @@ def serve(
         from foveal.server.gate import Limits
         from foveal.server.log import log_to_stderr
         from foveal.server.shutdown import Shutdown
+        from foveal.session.drafts import Drafts
 
         opened = open_model(model, weights)
+        drafts = Drafts(draft, opened)
         start = partial(
             start_engine, opened, threshold, not no_cache, memory=each, cache_memory=total
         )
@@ -75,7 +78,8 @@ def serve(
                 limit = f"--memory {memory}" if memory else f"--cache-memory {cache_memory}"
                 raise FovealError(f"{limit} is too small for any prompt")
             access, shutdown = Access(api_key, None if allow_unauthenticated else host), Shutdown()
-            app = create_app(opened, thread, access, Limits(body, max_queue), shutdown)
+            proposers = drafts.proposers(thread.engine.model)
+            app = create_app(opened, thread, access, Limits(body, max_queue), shutdown, proposers)
             log_to_stderr()
             note(f"Serving {model} at {url_of(listener)}/v1 with up to {tokens} tokens a request")
             Server(app, shutdown.begin).run([listener])

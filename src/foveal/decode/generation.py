@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel, StopStringCriteria
 
-from foveal.engine.drafts import Proposer, Speculation, draft_cost
+from foveal.engine.draft_cost import DraftCost, usual_share
+from foveal.engine.drafts import Proposer, Speculation
 from foveal.engine.lookup import Lookup
 from foveal.errors import FovealError
 from foveal.hf.caching.rewind import is_croppable, truncate
@@ -84,9 +85,10 @@ class _Target:
 
 
 def _draft_cost(model: PreTrainedModel) -> float:
+    """Fixed, and not measured: here a pass's shape can move the logits, and runs should repeat."""
     if model.device.type != "cpu":
         return _GPU_DRAFT_COST
-    return draft_cost(bool(getattr(decoder_of(model).config, "num_experts_per_tok", None)))
+    return usual_share(bool(getattr(decoder_of(model).config, "num_experts_per_tok", None)))
 
 
 def speculate(
@@ -133,7 +135,7 @@ def speculate(
         if mask is not None and not mask.all():
             raise FovealError("drafts need a text without padding")
         target = _Target(model, inputs.get("cache"))
-        text, speculation = ids[0].tolist(), Speculation(proposer, _draft_cost(model))
+        text, speculation = ids[0].tolist(), Speculation(proposer, DraftCost(_draft_cost(model)))
         target.prefill(text[:-1])
         if streamer is not None:
             streamer.put(ids.cpu())

@@ -39,13 +39,8 @@ class Excerpt:
     @property
     def place(self) -> str:
         """Such as "report.pdf, page 3" or "a.py, lines 10-24"."""
-        unit, (first, last) = "line", self.lines or (self.page, self.last_page)
-        if first is None:
-            return self.document.name
-        if self.document.pages:
-            unit = "page"
-        numbers = f"{unit} {first}" if first == last else f"{unit}s {first}-{last}"
-        return f"{self.document.name}, {numbers}"
+        first, last = self.page, self.last_page
+        return place_of(self.document.name, (first, last) if first and last else None, self.lines)
 
     def _ends(self) -> tuple[int, int]:
         """The offsets of its first and last visible character."""
@@ -58,6 +53,13 @@ class Excerpt:
         if not (pages := self.document.pages):
             return None
         return pages[max(bisect_right(pages, offset, key=lambda page: page.start) - 1, 0)].number
+
+
+def place_of(name: str, pages: tuple[int, int] | None, lines: tuple[int, int] | None) -> str:
+    if (ends := pages or lines) is None:
+        return name
+    unit, (first, last) = "page" if pages else "line", ends
+    return f"{name}, {unit} {first}" if first == last else f"{name}, {unit}s {first}-{last}"
 
 
 def section(excerpt: Excerpt) -> str:

@@ -36,6 +36,9 @@ class Constraint:
         logits += penalties
         return logits
 
+    def count_allowed(self, tokens: list[int]) -> int:
+        return len(tokens) if self._matcher is None else self._matcher.count_allowed(tokens)
+
     def next_forced(self) -> int | None:
         if not self._forced and not self._is_planned and self._matcher is not None:
             self._forced += self._matcher.forced()

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
 
-from foveal.engine.drafts import Speculation, draft_cost
+from foveal.engine.draft_cost import DraftCost, usual_share
+from foveal.engine.drafts import Speculation
 from foveal.engine.pool import CachePool
 from foveal.engine.reply import Reply
 from foveal.engine.request import Delta, Request, RequestHandle, Usage
@@ -172,12 +173,13 @@ class Engine:
 
     def _replies(self, request: Request) -> Iterator[tuple[Reply, Speculation | None]]:
         stop_tokens = frozenset(self.settings.stop_tokens)
-        cost = draft_cost(self.model.traits.is_mixture)
+        share = usual_share(self.model.traits.is_mixture)
         for number in range(len(request.prompts) * request.choices):
             prompt = request.prompts[number // request.choices]
             limit = min(self.answer_limit(len(prompt), request.max_new_tokens), request.token_cap)
             reply = Reply(request, number, limit, self.tokenizer, stop_tokens)
-            yield reply, Speculation(request.proposer(prompt), cost) if request.proposer else None
+            proposer = request.proposer(prompt) if request.proposer else None
+            yield reply, Speculation(proposer, DraftCost(share)) if proposer else None
 
     def _admit(self, state: RequestState) -> bool:
         try:
@@ -191,9 +193,10 @@ class Engine:
         # A chunk is sized by time only if others wait for it, and its size cannot change a result.
         is_timed = len(states) > 1 and self.model.traits.is_chunk_invariant
         chunk_tokens = self.scheduler.chunk_tokens(states[-1]) if is_timed else CHUNK_TOKENS
+        answers = max(sum(state.is_decoding for state in states), 1)
         for state in states:
             try:
-                if (span := state.next_span(chunk_tokens)) is not None:
+                if (span := state.next_span(chunk_tokens, answers)) is not None:
                     batch.append((state, span))
                 else:
                     self._requeue(state)
@@ -209,9 +212,10 @@ class Engine:
                 self._recover(state, error, shared=len(batch) > 1)
             return
         row = 0
+        is_clocked = len(batch) == 1 and self.model.traits.is_chunk_invariant
         for state, span in batch:
             try:
-                state.advance(span, logits[row : row + span.num_logits])
+                state.advance(span, logits[row : row + span.num_logits], is_clocked)
                 if state.sequence is None:
                     self._requeue(state)
             except Exception as error:

@@ -31,6 +31,7 @@ class Reply:
         prompt: Sequence[int] = request.prompts[number // request.choices]
         self.number, self.ids = number, list(prompt)  # `ids` gains each new token.
         self.remaining = max_new_tokens
+        self.was_forced = False  # Whether the last token of `choose` was no matter of choice.
         self._reported = len(prompt)  # How many of `ids` the caller knows.
         self._stop_tokens, self._logprobs = stop_tokens, request.logprobs
         self._detokenizer = Detokenizer(tokenizer, prompt if request.continues else ())
@@ -55,7 +56,9 @@ class Reply:
         return self._reader is not None and self._reader.part == "reasoning"
 
     def choose(self, logits: Floats) -> int:
-        if (token := self._take_forced()) is None:
+        token = self._take_forced()
+        self.was_forced = token is not None
+        if token is None:
             token = self._sampler.choose(logits)
         if self._logprobs is not None and token not in self._stop_tokens and self._is_in_text:
             scores = log_probabilities(logits, token, self._logprobs)
@@ -68,6 +71,10 @@ class Reply:
             if (token := self._take_forced()) is None:
                 return
             yield token
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of these could come next, in a row."""
+        return self._constraint.count_allowed(tokens) if self._constraint else len(tokens)
 
     def add(self, token: int) -> list[Delta]:
         """Empty while there is nothing new to send."""

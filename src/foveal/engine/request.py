@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foveal.engine.drafts import Proposer
+from foveal.engine.drafts import ProposerFactory
 from foveal.engine.sampling import SamplingParams
 from foveal.engine.store.clients import OWNER
+from foveal.engine.tally import Tally
 from foveal.text.messages import CallPiece
 from foveal.text.reply_format import ReplyFormat
 
@@ -37,8 +38,9 @@ class Request:
     branch_point: int | None = None
     boundaries: Sequence[int] = ()  # Earlier lengths at which some may part, as documents end.
     holder: Holder | None = None
-    proposer: Callable[[Sequence[int]], Proposer] | None = None  # Makes one from a prompt.
+    proposer: ProposerFactory | None = None
     reply_format: ReplyFormat | None = None  # Without one, an answer is only text.
+    watched: range | None = None  # The positions for `Usage.tally`, if there is one prompt.
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Usage:
     accepted_tokens: int = 0
     first_token_time: float = 0.0  # By `time.perf_counter`.
     last_token_time: float = 0.0
+    tally: Tally | None = None  # Where the answer has looked, if it is watched.
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """One request's way through the engine: it waits for memory, prefills, and decodes."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from foveal.engine.drafts import Speculation
@@ -9,8 +9,9 @@ from foveal.engine.pool import CachePool
 from foveal.engine.reply import Reply
 from foveal.engine.request import Request, RequestHandle
 from foveal.engine.sequence import SequenceState
+from foveal.engine.tally import Tally
 from foveal.engine.tokens import Packed, packed
-from foveal.models.base import Floats, Span
+from foveal.models.base import Floats, Span, Watch
 
 _RESERVE_TOKENS = 256  # Ahead of an answer. Reserving the whole window would let few requests in.
 
@@ -39,6 +40,8 @@ class RequestState:
         self._reserved_tokens = 0
         self._computed = 0  # The tokens of this prompt that have passed through the model.
         self._is_prompt_counted = False
+        if request.watched:
+            self._usage.tally = Tally(request.prompts[0])
 
     @property
     def wanted_tokens(self) -> int:
@@ -88,8 +91,8 @@ class RequestState:
             sequence, self.sequence = self.sequence, None
             self._pool.give_back(sequence)
 
-    def next_span(self, chunk_tokens: int) -> Span | None:
-        """None if the request has no more to do with this prompt."""
+    def next_span(self, chunk_tokens: int, answers: int) -> Span | None:
+        """None if the request has no more to do with this prompt. `answers` share the pass."""
         sequence, reply, speculation = self.sequence, self.reply, self._speculation
         assert sequence is not None
         if not sequence.is_prefilled:
@@ -100,17 +103,21 @@ class RequestState:
         if not reply.remaining:
             self._next_reply()
             return None
+        watch = Watch(self.request.watched) if self.request.watched else None
         if speculation is None:
-            return sequence.decode_span(reply.ids[len(sequence.ids) :], 1)
+            return sequence.decode_span(reply.ids[len(sequence.ids) :], 1, watch=watch)
         room = min(self._reserved_tokens - len(reply.ids), sequence.max_draft_tokens)
-        start, tokens = speculation.propose(reply.ids, room)
+        start, tokens = speculation.propose(reply.ids, room, answers, reply.count_allowed)
         if start < len(sequence.ids):  # A drafter wants to see the prompt's last tokens.
             sequence.truncate(start)
         observer = speculation if speculation.layers else None
-        return sequence.decode_span(tokens, len(speculation.draft) + 1, observer)
+        return sequence.decode_span(tokens, len(speculation.draft) + 1, observer, watch)
 
-    def advance(self, span: Span, logits: Floats) -> None:
-        """Takes the result of its span: `span.num_logits` rows."""
+    def advance(self, span: Span, logits: Floats, is_clocked: bool) -> None:
+        """Takes the result of its span: `span.num_logits` rows.
+
+        is_clocked: whether the pass's time may decide how long later drafts are
+        """
         sequence, reply = self.sequence, self.reply
         assert sequence is not None
         sequence.commit(span)
@@ -122,22 +129,40 @@ class RequestState:
                 self._report_progress()
         if not span.num_logits:
             return
+        choose = self._chooser(span)
         if (speculation := self._speculation) is None:
-            has_ended = self._add_tokens([reply.choose(logits[0])])
+            has_ended = self._add_tokens([choose(logits[0])])
         else:
             self._usage.drafted_tokens += len(speculation.draft)
-            has_ended = self._add_tokens(speculation.verify(logits, reply.choose))
+            has_ended = self._add_tokens(speculation.verify(logits, choose))
             if len(sequence.ids) >= len(reply.ids):  # Some drafted tokens were not used.
                 sequence.truncate(len(reply.ids) - 1)
+            if is_clocked:
+                speculation.clock()
         if not has_ended:  # Forced tokens need no logits, and join the next pass.
             length = len(reply.ids)
             has_ended = self._add_tokens(reply.forced(), are_drafted=False)
             if speculation is not None:
-                speculation.skip(len(reply.ids) - length)
+                speculation.skip(reply.ids[length:])
         if has_ended:
             self._next_reply()
         elif len(reply.ids) > self._reserved_tokens:
             self._reserve_more()
+
+    def _chooser(self, span: Span) -> Callable[[Floats], int]:
+        """Chooses a token from each of the span's rows in turn, and tallies where it looked."""
+        reply, tally = self.reply, self._usage.tally
+        if tally is None or span.watch is None or span.watch.found is None:
+            return reply.choose
+        rows = iter(span.watch.found)
+
+        def choose(logits: Floats) -> int:
+            token, found = reply.choose(logits), next(rows)
+            if not reply.was_forced:  # Most of those have no row, so drafts would decide.
+                tally.add(token, found)
+            return token
+
+        return choose
 
     def _add_tokens(self, tokens: Iterable[int], are_drafted: bool = True) -> bool:
         """Adds one pass's tokens, as far as the reply goes. Returns whether it has ended."""

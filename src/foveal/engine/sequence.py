@@ -17,7 +17,7 @@ from foveal.engine.tokens import (
     packed,
     shareable,
 )
-from foveal.models.base import Model, Observer, Span
+from foveal.models.base import Model, Observer, Span, Watch
 
 SPARE_TOKENS = 1024  # Room for an answer after a prompt, since an index that grows is copied.
 _SKIP_LOOKUP_TOKENS = 32  # Up to this many, prefill is faster than searching the prefix store.
@@ -138,7 +138,11 @@ class SequenceState:
         return Span(self.prompt[start:stop], self.cache)
 
     def decode_span(
-        self, tokens: Sequence[int], num_logits: int, observer: Observer | None = None
+        self,
+        tokens: Sequence[int],
+        num_logits: int,
+        observer: Observer | None = None,
+        watch: Watch | None = None,
     ) -> Span:
         """Adds tokens after the prompt. They may pass LongRoPE's length only with their last.
 
@@ -148,7 +152,9 @@ class SequenceState:
             tokens = [*self.ids, *tokens]  # Every key needs the other frequencies.
             self.truncate(0)
             self._is_long = True
-        return Span(tokens, self.cache, num_logits, observer, is_tentative=num_logits > 1)
+        return Span(
+            tokens, self.cache, num_logits, observer, is_tentative=num_logits > 1, watch=watch
+        )
 
     @property
     def max_draft_tokens(self) -> int:

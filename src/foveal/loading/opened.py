@@ -22,7 +22,7 @@ from foveal.text.chat import prompt_pieces
 from foveal.text.checks import check_chat, texts_of
 from foveal.text.dialect import Dialect
 from foveal.text.messages import Chat
-from foveal.text.pieces import encode_pieces
+from foveal.text.pieces import Located, encode_pieces, locate_pieces
 from foveal.text.reply_format import ReplyFormat, reply_format
 from foveal.text.tokenizer import Tokenizer
 
@@ -37,6 +37,7 @@ class ChatPrompt:
 
     ids: list[int]
     reply_format: ReplyFormat | None
+    located: Located | None = None
 
 
 def open_model(name: str, weights: str) -> "OpenedModel":
@@ -95,15 +96,17 @@ class OpenedModel:
     def can_reason(self) -> bool:
         return self._dialect.thoughts is not None
 
-    def chat_prompt(self, chat: Chat) -> ChatPrompt:
+    def chat_prompt(self, chat: Chat, locate: bool = False) -> ChatPrompt:
         """Raises `ChatError` or `TooLongError` for a chat that cannot be answered.
 
         Any thread may call it.
         """
         pieces = self._pieces(chat)
-        ids = encode_pieces(self.tokenizer, pieces)
+        located = locate_pieces(self.tokenizer, pieces) if locate else None
+        ids = located.ids if located else encode_pieces(self.tokenizer, pieces)
         self.check_prompt(ids)
-        return ChatPrompt(ids, reply_format(self._dialect, chat, pieces[-1], self.vocab_size))
+        form = reply_format(self._dialect, chat, pieces[-1], self.vocab_size)
+        return ChatPrompt(ids, form, located)
 
     def encode_chat(self, chat: Chat) -> list[int]:
         """Only the prompt's tokens, which may be somewhat more than the context holds."""

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from foveal.engine.drafts import ProposerFactory
 from foveal.loading.opened import OpenedModel
 from foveal.server.access import Access
 from foveal.server.card import ModelCard
@@ -37,11 +38,16 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def create_app(
-    model: OpenedModel, thread: EngineThread, access: Access, limits: Limits, shutdown: Shutdown
+    model: OpenedModel,
+    thread: EngineThread,
+    access: Access,
+    limits: Limits,
+    shutdown: Shutdown,
+    proposers: ProposerFactory | None,
 ) -> ASGIApp:
     engine, metrics = thread.engine, Metrics(thread.engine)
     card = ModelCard(model.name, model.weights, engine.capacity, model.can_reason)
-    prompts = Prompts(model, engine.settings, engine.capacity)
+    prompts = Prompts(model, engine.settings, engine.capacity, proposers)
     intake = Intake(card, model.tokenizer, prompts, limits, shutdown)
 
     def answering(kind: type[Body]) -> Endpoint:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from foveal.engine.drafts import ProposerFactory
 from foveal.engine.request import Request
 from foveal.engine.sampling import GenerationSettings, SamplingParams
 from foveal.errors import FovealError
@@ -21,8 +22,14 @@ _FALLBACK_TOP_K = 50  # What transformers gives a checkpoint that names none.
 class Prompts:
     """Safe to use from several threads at once. `capacity` is the most tokens in one cache."""
 
-    def __init__(self, model: OpenedModel, settings: GenerationSettings, capacity: int) -> None:
-        self._model, self._capacity = model, capacity
+    def __init__(
+        self,
+        model: OpenedModel,
+        settings: GenerationSettings,
+        capacity: int,
+        proposers: ProposerFactory | None,
+    ) -> None:
+        self._model, self._capacity, self._proposers = model, capacity, proposers
         self._defaults = {name: getattr(settings, name) for name in _CHECKPOINT_SETTINGS}
         if settings.top_k == _FALLBACK_TOP_K:
             del self._defaults["top_k"]
@@ -43,6 +50,7 @@ class Prompts:
             logprobs=job.logprobs,
             continues=not isinstance(job.prompt, Chat) or job.prompt.ending == "open",
             client=client,
+            proposer=self._proposers,
             reply_format=reply_format,
         )
         return request if job.is_streamed and not job.is_repeated else self._bounded(request)

@@ -2,12 +2,14 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from foveal.documents.excerpt import Excerpt
 from foveal.engine.request import Delta, FinishReason, Usage
 from foveal.host.stats import AttentionStats
 from foveal.loading.opened import ChatPrompt
+from foveal.session.citations import Citation, Placement, cite_notes
 from foveal.session.coverage import Coverage, Dropped
 from foveal.session.question import Question
 from foveal.session.schema import Schema, parse
@@ -30,6 +32,7 @@ class Answer:
     reasoning: str = ""  # What the model thought before it wrote `text`.
     reasoning_tokens: int = 0  # Of the new ones.
     schema: "Schema | None" = None  # That it was asked under.
+    sources: tuple[Citation, ...] = ()  # Best first.
     read: Coverage | None = None  # None without documents.
     dropped: Dropped | None = None  # None if this turn pushed nothing out of the window.
     excerpts: tuple[Excerpt, ...] = field(default=(), repr=False)  # As in `Prompt`.
@@ -55,6 +58,11 @@ class Prompt:
     parts: tuple[Answer, ...] = ()  # The notes on each part, from which it was made.
     opening: tuple[str, ...] = ()  # The sections with which later prompts are likely to begin too.
 
+    @cached_property
+    def placement(self) -> Placement | None:
+        located = self.encoded.located
+        return Placement(self.excerpts, located) if self.excerpts and located else None
+
 
 class Transcript:
     """Collects the deltas of a prompt's request, from just before that starts."""
@@ -73,9 +81,10 @@ class Transcript:
         prompt, usage, deltas = self._prompt, self.usage, self._deltas
         exact = self._stats.exact - self._stats_before.exact
         visible = self._stats.visible - self._stats_before.visible
+        text = "".join(delta.text for delta in deltas)
         return Answer(
             question=prompt.question.text,
-            text="".join(delta.text for delta in deltas),
+            text=text,
             finish_reason=(deltas[-1].finish_reason if deltas else None) or "interrupted",
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
@@ -88,8 +97,17 @@ class Transcript:
             reasoning="".join(delta.reasoning for delta in deltas),
             reasoning_tokens=usage.reasoning_tokens,
             schema=prompt.question.schema,
+            sources=self._sources(text),
             read=prompt.read,
             dropped=prompt.dropped,
             excerpts=prompt.excerpts,
             parts=prompt.parts,
         )
+
+    def _sources(self, text: str) -> tuple[Citation, ...]:
+        prompt, tally = self._prompt, self.usage.tally
+        if not text.strip():
+            return ()
+        if prompt.placement is None:
+            return cite_notes([source for note in prompt.parts for source in note.sources], text)
+        return prompt.placement.cite(tally and tally.votes(), f"{prompt.question.text} {text}")

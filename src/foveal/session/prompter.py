@@ -12,7 +12,7 @@ from foveal.loading.opened import ChatPrompt
 from foveal.session.answer import Prompt
 from foveal.session.branches import branch_points, opening_tokens
 from foveal.session.counting import count_tokens
-from foveal.session.drafts import open_draft, proposer_factory
+from foveal.session.drafts import Drafts
 from foveal.session.history import History, View, dropped_between, in_view, last_view
 from foveal.session.model import SharedModel
 from foveal.session.prompt import chat_of, default_system, with_schema, with_sections
@@ -44,8 +44,9 @@ class Prompter:
         self.model, self.settings, self._opened = model, settings, model.opened
         self._variables = {} if settings.template_kwargs is None else settings.template_kwargs
         check_template_kwargs(self._variables, self._opened.tokenizer.chat_template)
-        self._draft = open_draft(settings.draft, self._opened)
+        self._drafts = Drafts(settings.draft, self._opened)
         self._system = default_system(has_documents) if settings.system is None else settings.system
+        self._has_documents = has_documents
         self._branches: dict[tuple[str, ...], list[int]] = {}  # Of the last opening.
 
     def count(self, text: str) -> int:
@@ -81,7 +82,7 @@ class Prompter:
         def encode(view: View) -> tuple[Chat, ChatPrompt]:
             turns = in_view(history, view)
             chat = self._chat(question, turns, layout(turns))
-            return chat, self._opened.chat_prompt(chat)
+            return chat, self._opened.chat_prompt(chat, locate=self._has_documents)
 
         def length(view: View) -> float:
             try:
@@ -112,8 +113,9 @@ class Prompter:
             question.max_new_tokens,
             branch_point=points[-1] if points else None,
             boundaries=points[:-1],
-            proposer=proposer_factory(self._draft, engine.model),
+            proposer=self._drafts.proposers(engine.model),
             reply_format=prompt.encoded.reply_format,
+            watched=prompt.placement and prompt.placement.keys,
         )
 
     def opening_request(self, sections: Sequence[str]) -> Request:
@@ -125,7 +127,7 @@ class Prompter:
             max_new_tokens=0,
             branch_point=points[-1] if points else None,
             boundaries=points[:-1],
-            proposer=proposer_factory(self._draft, self.model.engine.model),
+            proposer=self._drafts.proposers(self.model.engine.model),
         )
 
     def lead(self) -> str:

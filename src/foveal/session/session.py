@@ -27,7 +27,7 @@ from foveal.text.messages import Effort
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from foveal.decode.eagle.drafter import Drafter
+    from foveal.session.drafts import DraftChoice
 
 Stream = Generator[str, None, None]
 Listener = Callable[[str], None]
@@ -54,7 +54,7 @@ class Session:
         cache: CacheChoice = True,
         on_progress: Progress | None = None,
         memory: int | str | None = None,
-        draft: "str | os.PathLike[str] | Drafter | None" = None,
+        draft: "DraftChoice" = "auto",
         reasoning: bool | Effort | None = None,
         reasoning_budget: int | None = None,
         template_kwargs: dict[str, Any] | None = None,

@@ -1,6 +1,5 @@
 """What a session's user may set, apart from the model and the documents."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
@@ -12,7 +11,7 @@ from foveal.text.checks import check_reasoning
 from foveal.text.messages import Effort, Reasoning
 
 if TYPE_CHECKING:
-    from foveal.decode.eagle.drafter import Drafter
+    from foveal.session.drafts import DraftChoice
 
 MIN_PASSAGE_TOKENS = 64
 
@@ -28,7 +27,7 @@ class Settings:
     reasoning: bool | Effort | None = None
     reasoning_budget: int | None = None
     template_kwargs: dict[str, Any] | None = None
-    draft: "str | os.PathLike[str] | Drafter | None" = None
+    draft: "DraftChoice" = "auto"
     exclude: str | Sequence[str] = ()
     pages: str | Sequence[str] | None = None
     encoding: str | None = None

@@ -12,6 +12,7 @@ from foveal.engine.request import FinishReason
 from foveal.errors import FovealError
 from foveal.host.digest import digest
 from foveal.session.answer import Answer
+from foveal.session.citations import Citation
 from foveal.session.coverage import Coverage, Dropped
 from foveal.session.history import History, Turn, View
 from foveal.session.schema import json_schema_of
@@ -73,6 +74,7 @@ class _Figures(BaseModel):
 
 class _Turn(_Figures):
     json_schema: dict[str, Any] | None = None
+    sources: tuple[Citation, ...] = ()
     read: Coverage | None = None
     dropped: Dropped | None = None
     asked_to_read: ReadMode | None = None
@@ -92,6 +94,7 @@ def _turn_to_data(turn: Turn) -> dict[str, Any]:
     return {
         **{name: getattr(answer, name) for name in _Figures.model_fields},
         "json_schema": json_schema_of(answer.schema),
+        "sources": [source.as_json() for source in answer.sources],
         "read": answer.read and answer.read.as_json(),
         "dropped": answer.dropped and answer.dropped.as_json(),
         "asked_to_read": turn.read,
@@ -112,7 +115,9 @@ def _turn(saved: _Turn, number: int, documents: dict[str, list[Document]]) -> Tu
     check_text("a saved turn", saved.question + saved.text)
     figures = {name: getattr(saved, name) for name in _Figures.model_fields}
     schema = json_schema_of(saved.json_schema)
-    answer = Answer(**figures, schema=schema, read=saved.read, dropped=saved.dropped)
+    answer = Answer(
+        **figures, schema=schema, sources=saved.sources, read=saved.read, dropped=saved.dropped
+    )
     passages = []
     for passage in saved.passages:
         named = documents.get(passage.document, ())

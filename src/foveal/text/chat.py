@@ -11,7 +11,7 @@ from foveal.text import history
 from foveal.text.calls.harmony import Harmony
 from foveal.text.dialect import Dialect, described
 from foveal.text.messages import Chat, ChatError, Ending, Json, Message, Role, ToolCall
-from foveal.text.pieces import Cuts, control_pattern, encode_later_piece, encode_pieces
+from foveal.text.pieces import Cuts, control_pattern, encode_pieces, locate_pieces
 from foveal.text.template import render
 from foveal.text.tokenizer import Offsets, Tokenizer
 from foveal.text.turns import has_calls
@@ -45,14 +45,9 @@ def encode_raw(tokenizer: Tokenizer, text: str) -> list[int]:
 
 def locate_chat(tokenizer: Tokenizer, chat: Chat) -> tuple[str, Offsets]:
     """The prompt's text, and each of its tokens' range of characters."""
-    text, *others = prompt_pieces(Dialect(tokenizer), chat)
-    offsets = tokenizer.encode_in_full(text, add_special=not tokenizer.chat_template).offsets
+    _, text, offsets = locate_pieces(tokenizer, prompt_pieces(Dialect(tokenizer), chat))
     if offsets is None:
         raise FovealError("this model's tokenizer cannot tell where its tokens are in a text")
-    for piece in others:
-        _, within_piece = encode_later_piece(tokenizer, piece)
-        offsets += [(len(text) + a, len(text) + b) for a, b in within_piece]
-        text += piece
     return text, offsets
 
 

@@ -101,6 +101,10 @@ class Matcher:
         """[vocab_size]: 0 for each token that may come next, and -inf for the others."""
         return _PENALTIES.take(self._mask(), axis=0).ravel()[: self._vocabulary.size]
 
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of these could come next, in a row."""
+        return self._matcher.validate_tokens(tokens)
+
     def add(self, token: int) -> None:
         self._bits = None
         self._matcher.consume_token(token)

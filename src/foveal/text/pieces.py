@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveal.text.tokenizer import Offsets, Tokenizer
 
@@ -61,6 +61,26 @@ def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[str]) -> list[int]:
     for piece in others:
         ids += encode_later_piece(tokenizer, piece)[0]
     return ids
+
+
+class Located(NamedTuple):
+    ids: list[int]
+    text: str
+    offsets: Offsets | None  # In `text`. None if the tokenizer's back end cannot tell.
+
+
+def locate_pieces(tokenizer: Tokenizer, pieces: Sequence[str]) -> Located:
+    """`encode_pieces`, and where each token lies, which takes a little longer."""
+    first, *others = pieces
+    ids, _, offsets = tokenizer.encode_in_full(first, add_special=not tokenizer.chat_template)
+    start = len(first)
+    for piece in others:
+        later_ids, within = encode_later_piece(tokenizer, piece)
+        ids += later_ids
+        if offsets is not None:
+            offsets += [(start + a, start + b) for a, b in within]
+        start += len(piece)
+    return Located(ids, "".join(pieces), offsets)
 
 
 def encode_later_piece(tokenizer: Tokenizer, piece: str) -> tuple[list[int], Offsets]:

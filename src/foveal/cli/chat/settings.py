@@ -105,7 +105,7 @@ SETTINGS = (
     Setting("exclude", "what to skip in folders, such as *.log", "session", _words, ()),
     _choice("weights", "their format", "model", get_args(WeightChoice), DEFAULT_WEIGHTS),
     Setting("threshold", "the least weight attended exactly", "model", number, DEFAULT_THRESHOLD),
-    Setting("draft", "lookup, or a drafter's folder", "session", str, None, ["lookup"]),
+    Setting("draft", "auto, none or a smaller model", "session", str, "auto", ["auto", "none"]),
     Setting("template-kwargs", "the chat template's variables, as JSON", "session", _variables),
     _choice("markdown", "draw Markdown", "display", _SWITCH, True),
     _choice("thoughts", "show the reasoning", "display", _SWITCH, True),

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from foveal.errors import FovealError
-from foveal.formats import DRAFTER
+from foveal.formats import DRAFTER, DRAFTER_FILE
 from foveal.models.base import Floats
 from foveal.nn.heads import Heads
 from foveal.ops import tensorfile
 
-FILE = "drafter.safetensors"
 # How many of the prompt's last tokens the drafter sees. The target runs them again to supply their
 # hidden states, which a cache does not keep.
 _LEAD_TOKENS = 64
@@ -83,11 +82,16 @@ class Drafter(nn.Module):
             raise FovealError(f"cannot make {folder}: {error.strerror}") from error
         options = {name: getattr(self, name) for name in ("context", "fc_norm", "norm_output")}
         fields = {"target": asdict(self.sizes), "options": {"words": len(self.words), **options}}
-        tensorfile.write(Path(folder, FILE), DRAFTER, fields, self.state_dict(), durable=True)
+        tensorfile.write(
+            Path(folder, DRAFTER_FILE), DRAFTER, fields, self.state_dict(), durable=True
+        )
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Drafter":
-        with tensorfile.read(Path(folder, FILE), DRAFTER) as file, torch.random.fork_rng(()):
+        with (
+            tensorfile.read(Path(folder, DRAFTER_FILE), DRAFTER) as file,
+            torch.random.fork_rng(()),
+        ):
             drafter = cls(Sizes(**file.fields["target"]), **file.fields["options"])
             drafter.load_state_dict(dict(file))
         return drafter.requires_grad_(False)

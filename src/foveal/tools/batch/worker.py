@@ -112,5 +112,6 @@ def _outcome(result: Answer | Exception) -> Outcome:
         "finish_reason": result.finish_reason,
         "prompt_tokens": result.prompt_tokens,
         "new_tokens": result.new_tokens,
+        "sources": [source.as_json() for source in result.sources],
         **({"read": result.read.as_json()} if result.read else {}),
     }

@@ -1,18 +1,17 @@
 """Turns an answer's sources from positions in the prompt into places in the document's text."""
 
-import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from foveal import probe
+from foveal.documents.sentences import sentences
 
 PASSAGES = 5
 _LONGEST = 400  # Characters in a passage.
 _FAINTEST = 0.1  # Of the strongest passage's weight.
 _LEAST = 0.001  # A smaller weight is not worth listing.
-_ENDS = re.compile(r"(?<=[.!?])[\"')\]]*\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
 
 
 @dataclass(frozen=True)
@@ -56,31 +55,16 @@ def attribute(
         pairs = zip(positions.tolist(), weights.tolist(), strict=True)
         listed = [place(*spans[at], w) for at, w in pairs if at in spans and w >= _LEAST]
         tokens.append(Token(piece, listed))
-    sentences, total = list(_sentences(text)), (found.total / len(found.weights)).tolist()
-    starts, scores = [start for start, _ in sentences], Counter[int]()
+    ranges, total = list(sentences(text, _LONGEST)), (found.total / len(found.weights)).tolist()
+    starts, scores = [start for start, _ in ranges], Counter[int]()
     for position, (_, end) in spans.items():
         # By its end, since a token may begin with the space before a sentence.
         scores[max(bisect_right(starts, end - 1) - 1, 0)] += total[position]
     best = scores.most_common(PASSAGES)
     least = max(_FAINTEST * best[0][1], _LEAST)
-    return tokens, [place(*sentences[number], score) for number, score in best if score >= least]
+    return tokens, [place(*ranges[number], score) for number, score in best if score >= least]
 
 
 def rounded(value: float) -> float:
     """JSON would print float32's noise to 17 digits."""
     return float(f"{value:.6g}")
-
-
-def _sentences(text: str) -> Iterator[tuple[int, int]]:
-    """Without the space around them. Long ones, as in code or tables, are cut at lines or words."""
-    start = 0
-    for stop in [*(end.end() for end in _ENDS.finditer(text)), len(text)]:
-        while start < stop:
-            end = stop
-            if stop - start > _LONGEST:
-                cuts = (text.rfind(gap, start, start + _LONGEST) + 1 for gap in "\n ")
-                end = next(filter(None, cuts), start + _LONGEST)
-            if body := text[start:end].strip():
-                first = text.index(body, start)
-                yield first, first + len(body)
-            start = end
