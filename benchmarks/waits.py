@@ -1,8 +1,9 @@
 """What a user sees while waiting: runs whole commands in a pseudo-terminal, and reads the screen.
 
 For each command it prints the time to the first output and the longest silence. For each of its
-steps it prints the worst error of the time left that was shown, as a share of the true time left,
-once a tenth was done. Times are shown in whole seconds, so the last few are not judged.
+steps it prints the worst error of the time left that was shown once a tenth was done, as a share of
+the true time left, and of the step's whole time. Times are shown in whole seconds, so the last few
+are not judged.
 """
 
 import argparse
@@ -39,7 +40,7 @@ COMMANDS = {
     "folder": f"ask code {ASK} --passage-tokens 500",
     "parts": f"ask longer.txt {ASK} --parts",
     "inspect": "inspect long.txt -m {model} --max-tokens 3072 -o page.html",
-    "check": "check long.txt -m {model} --max-tokens 2048",
+    "check": "check long.txt -m {model} --max-tokens 1024",
     "bench": "bench -m {model} --lengths 1024,2048",
     "convert": "convert {model} --to linear --text longer.txt -o converted --length 128 "
     "--layer-steps 12 --logit-steps 8 --report-tokens 512",
@@ -88,8 +89,8 @@ def watch(arguments: list[str], folder: Path, environment: dict[str, str]) -> li
     return frames
 
 
-def steps_of(frames: list[Frame]) -> Iterator[tuple[str, float, float]]:
-    """Each step that can be judged: its name, its seconds and its estimate's worst error.
+def steps_of(frames: list[Frame]) -> Iterator[tuple[str, float, float, float]]:
+    """Each step that can be judged: its name, its seconds and its estimate's two worst errors.
 
     A step with a total that shows no estimate counts as wholly wrong.
     """
@@ -98,13 +99,16 @@ def steps_of(frames: list[Frame]) -> Iterator[tuple[str, float, float]]:
         if own and (frame.step != own[-1].step or (frame.share or 0) < (own[-1].share or 0)):
             end = (own[-1].time + frame.time) / 2
             errors = [
-                ((x.seconds_left or 0) - (end - x.time)) / (end - x.time)
+                ((x.seconds_left or 0) - (end - x.time), end - x.time)
                 for x in own
                 if end - x.time >= JUDGED_SECONDS
                 and (x.seconds_left is not None if x.share is None else x.share >= 0.1)
             ]
             if errors:
-                yield own[0].step, end - own[0].time, max(errors, key=abs)
+                seconds = end - own[0].time
+                of_left = max((error / left for error, left in errors), key=abs)
+                of_whole = max((error / seconds for error, _ in errors), key=abs)
+                yield own[0].step, seconds, of_left, of_whole
             own = []
         if frame.step is not None:
             own.append(frame)
@@ -155,8 +159,9 @@ def main() -> None:
                 f"{after.time - before.time:.2f} s from {before.time:.1f} s, "
                 f"in all {frames[-1].time:.1f} s"
             )
-            for step, seconds, error in steps_of(frames):
-                print(f"    {step}: {seconds:.0f} s, worst error {error:+.0%}", flush=True)
+            for step, seconds, of_left, of_whole in steps_of(frames):
+                errors = f"{of_left:+.0%} of the time left, {of_whole:+.0%} of the whole"
+                print(f"    {step}: {seconds:.0f} s; at worst {errors}", flush=True)
 
 
 if __name__ == "__main__":

@@ -186,4 +186,6 @@ def test_waits(run_commands, small_folder):
     # It truly ends at 10 s. Only the second line is both past a tenth and long before that.
     lines = {0: "1/100 tokens, 0:01:00", 2: "20/100 tokens, 0:00:06", 9: "90/100 tokens, 0:00:09"}
     frames = [waits.frame_of(at, f"Reading [#---] {x} left") for at, x in lines.items()]
-    assert list(waits.steps_of([*frames, waits.frame_of(11, "Yes.")])) == [("Reading", 10, -0.25)]
+    assert list(waits.steps_of([*frames, waits.frame_of(11, "Yes.")])) == [
+        ("Reading", 10, -0.25, -0.2)
+    ]

@@ -1,6 +1,7 @@
 import pytest
 
-from foveal.cli.eta import PrefillClock
+from foveal.cli.eta import Clock, PrefillClock
+from foveal.progress import Step
 
 
 @pytest.mark.parametrize("quadratic", [0, 1e-6])
@@ -19,3 +20,12 @@ def test_the_first_guess_already_expects_later_tokens_to_cost_more():
     clock = PrefillClock(10_240)
     clock.record(512, 1.0)
     assert 30 < clock.remaining() < 60  # A constant rate would say 19.
+
+
+def test_an_even_pace_is_found_after_a_slow_start_and_held_in_a_stall():
+    step, clock = Step("Copying", 100), Clock(0)
+    clock.record(step, 0)
+    assert clock.remaining(step, 5) is None
+    for step.done in range(1, 11):
+        clock.record(step, 20 + 2 * step.done)
+    assert [clock.remaining(step, now) for now in (40, 41, 400)] == [180, 179, 178]

@@ -1,46 +1,62 @@
 """Estimates the time that a step has left."""
 
 import statistics
+from typing import NamedTuple
 
 from foveal.progress import Step
 
 # Until there are timings to fit, assume that attention costs as much as the weights at this depth.
 _PRIOR_DEPTH = 4096
 _MIN_CHUNKS = 4
+_WARM_UP = 0.04  # The share of a step that is left out of its pace, once as much again is done.
+
+
+class _Point(NamedTuple):
+    done: int
+    time: float
 
 
 class Clock:
     """Times one step, from the first report that has a total."""
 
     def __init__(self, now: float) -> None:
-        self.began = self._reported_at = now
-        self._first: tuple[int, float] | None = None  # What was done then, and the time.
-        self._done = 0
+        self.began = now
+        # Each is what was done, and when: at the start, after warming up, and of late.
+        self._first: _Point | None = None
+        self._warm: _Point | None = None
+        self._last, self._gap = _Point(0, now), 0.0  # The gap is since the report before.
         self._prefill: PrefillClock | None = None
 
     def record(self, step: Step, now: float) -> None:
-        if step.done != self._done or step.seconds_left is not None:
-            self._done, self._reported_at = step.done, now
+        point = _Point(step.done, now)
+        if step.done != self._last.done or step.seconds_left is not None:
+            self._last, self._gap = point, now - self._last.time
         if not step.total:
             return
         if self._first is None:
-            self._first = step.done, now
+            self._first = point
             self._prefill = PrefillClock(step.total, step.done) if step.deepens else None
         elif self._prefill is not None:
-            self._prefill.record(step.done, now - self._first[1])
+            self._prefill.record(step.done, now - self._first.time)
+        elif self._warm is None and step.done - self._first.done >= _WARM_UP * step.total:
+            self._warm = point
 
     def remaining(self, step: Step, now: float) -> float | None:
         """In seconds, which count down between reports. None while there is nothing to go by."""
-        left = self._at_last_report(step) if step.seconds_left is None else step.seconds_left
-        return None if left is None else max(left - (now - self._reported_at), 0)
+        waited = now - self._last.time
+        if step.seconds_left is not None:
+            return max(step.seconds_left - waited, 0)
+        left = self._prefill.remaining() if self._prefill else self._at_even_pace(step.total or 0)
+        # While a report is overdue, the work after it comes no nearer.
+        return None if left is None else max(left - min(waited, self._gap), 0)
 
-    def _at_last_report(self, step: Step) -> float | None:
-        if self._prefill is not None:
-            return self._prefill.remaining()
-        if self._first is None or not step.total or step.done <= self._first[0]:
+    def _at_even_pace(self, total: int) -> float | None:
+        start, last = self._first, self._last
+        if self._warm is not None and last.done - self._warm.done >= _WARM_UP * total:
+            start = self._warm
+        if start is None or last.done <= start.done:
             return None
-        done, start = self._first
-        return (self._reported_at - start) * (step.total - step.done) / (step.done - done)
+        return (last.time - start.time) * (total - last.done) / (last.done - start.done)
 
 
 class PrefillClock:
