@@ -227,7 +227,7 @@ def test_raw_text_on_request_and_on_a_dumb_terminal(terminal, monkeypatch):
 
 
 def test_ask_draws_only_on_a_terminal_and_says_what_it_read(run, terminal, monkeypatch, tmp_path):
-    (tmp_path / "a.txt").write_text("Text.")
+    (tmp_path / "a.txt").write_text("It is **Yes** <b> here.")
     model = scripted(tmp_path / "m", ["**Yes**", "<b>", "<end>"])
     command = "ask", "a.txt", "-q", "Why?", "-m", model, "--passages", "--embedder", "none"
     piped = run(*command)
@@ -236,6 +236,7 @@ def test_ask_draws_only_on_a_terminal_and_says_what_it_read(run, terminal, monke
     assert "--parts" in piped.err[0]
     for options, row in [([], "Yes <b>"), (["--raw"], "**Yes** <b>")]:
         with monkeypatch.context() as patch:
-            patch.setattr(sys, "stdout", shown := terminal())
+            patch.setattr(sys, "stdout", shown := terminal(60))
             run(*command, *options)
-        assert shown.rows()[0] == row
+        source = '1. a.txt, line 1: "It is **Yes** <b> here."'
+        assert shown.rows() == [row, "", "Sources:", source, ""]
