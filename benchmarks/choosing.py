@@ -96,6 +96,7 @@ class Benchmark:
             short.write_text("Nothing.")
             long.write_text(reference_document(model, self._args.tokens).text, "utf-8")
             ask = [FOVEAL, "ask", "--json", "--no-cache", "--model", model, "--weights", weights]
+            ask += ["--draft", "none"]
             ask += ["--threads", str(self._args.threads), "-q", "Summarise this at length."]
             if weights != "float32":  # Prepares the model, and brings it into the page cache.
                 run([*ask, short, "--max-new-tokens", "1"])

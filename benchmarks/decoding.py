@@ -113,7 +113,8 @@ def busy(text: str, args: argparse.Namespace) -> None:
 
 def python(text: str, args: argparse.Namespace) -> None:
     """The stopwatch's own cost counts as Python's."""
-    session = foveal.Session(args.model, foveal.Document("reference.txt", text), cache=False)
+    document = foveal.Document("reference.txt", text)
+    session = foveal.Session(args.model, document, cache=False, draft=None)
     session.read()
     run, calls = lib.ForwardPass.run, []
 

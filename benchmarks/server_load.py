@@ -34,7 +34,7 @@ TOKENS = 64
 
 @contextmanager
 def server(model: str, *options: str) -> Iterator[openai.OpenAI]:
-    command = [FOVEAL, "serve", "--model", model, "--port", "0"]
+    command = [FOVEAL, "serve", "--model", model, "--port", "0", "--draft", "none"]
     with (
         tempfile.TemporaryDirectory() as store,
         subprocess.Popen(
