@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -22,8 +23,10 @@ struct RecurrentState {
   int64_t rows, recent_size, matrices_size;  // The sizes are of one row.
 };
 
+using WindowAndState = std::pair<const Index*, const RecurrentState*>;
+
 // Null for a block that reads another's cache.
-using LayerCache = std::variant<const Index*, const RecurrentState*>;
+using LayerCache = std::variant<const Index*, const RecurrentState*, WindowAndState>;
 
 // New tokens that share a cache: those of a sequence, or of each row of a padded batch.
 struct Span {
@@ -36,9 +39,21 @@ struct Span {
   const float* positions;   // [rows][tokens], or null to count from `start`.
   const bool* mask;         // [rows][start + tokens], or null.
   Watch watch;              // Its stride holds every block's heads, each block with an equal share.
+  // Whether it is the second stream of another span's last tokens. It then stores no keys, and sees
+  // past any window. Such spans come last in a batch.
+  bool is_output_stream = false;
 
   int64_t vectors() const { return rows * tokens; }
-  const Index& index(int layer) const { return *std::get<const Index*>(caches[layer]); }
+  const Index& index(int layer) const { return *held<Index>(layer); }
+
+  // That part of a block's cache, or null.
+  template <class Part>
+  const Part* held(int layer) const {
+    const LayerCache& cache = caches[layer];
+    if (const auto* both = std::get_if<WindowAndState>(&cache)) return std::get<const Part*>(*both);
+    const auto* part = std::get_if<const Part*>(&cache);
+    return part ? *part : nullptr;
+  }
 };
 
 // Floats for each vector of a batch, [vectors][size].

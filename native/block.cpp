@@ -22,14 +22,21 @@ void add_product(const Matrix& matrix, Table input, const std::optional<Norm>& n
                });
 }
 
+const std::vector<Matrix>& projections_of(const Mixer& mixer) {
+  if (const auto* own = std::get_if<Recalling>(&mixer)) return own->attention.projections;
+  if (const auto* own = std::get_if<Recurrent>(&mixer)) return own->projections;
+  return std::get<SelfAttention>(mixer).projections;
+}
+
 bool add_mixer(const Block& block, int layer, bool only_wanted, Batch& batch, float* observed) {
   static thread_local Workspace input_memory, mixed_memory;
-  const auto projections_of = [](const auto& mixer) -> const auto& { return mixer.projections; };
-  const Inputs normed(std::visit(projections_of, block.mixer), batch.vectors, input_memory);
+  const Inputs normed(projections_of(block.mixer), batch.vectors, input_memory);
   set_inputs(block.input_norm, batch, normed);
   const Table mixed{mixed_memory.floats(batch.vectors * block.output.inputs), block.output.inputs};
   if (const auto* attention = std::get_if<SelfAttention>(&block.mixer)) {
-    if (!mix(*attention, layer, normed, only_wanted, batch, mixed, observed)) return false;
+    if (!mix(*attention, layer, normed, only_wanted, batch, mixed, {observed})) return false;
+  } else if (const auto* recalling = std::get_if<Recalling>(&block.mixer)) {
+    if (!mix(*recalling, layer, normed, only_wanted, batch, mixed)) return false;
   } else {
     mix(std::get<Recurrent>(block.mixer), layer, normed, batch, mixed);
   }

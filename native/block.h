@@ -3,8 +3,7 @@
 #pragma once
 
 #include "feed_forward.h"
-#include "recurrent.h"
-#include "self_attention.h"
+#include "recalling.h"
 
 namespace foveal {
 
@@ -15,9 +14,11 @@ struct LayerInput {
   Norm norm;
 };
 
+using Mixer = std::variant<SelfAttention, Recurrent, Recalling>;
+
 struct Block {
   std::optional<Norm> input_norm;
-  std::variant<SelfAttention, Recurrent> mixer;
+  Mixer mixer;
   Matrix output;  // From what the mixer writes.
   std::optional<Norm> mixer_output_norm;
   std::vector<FeedForward> feed_forward;  // Its parts read the same states, and are summed.
@@ -38,7 +39,7 @@ struct Block {
 // If a cache's storage type overflows, it returns false with `hidden` unchanged. The span is then
 // number `batch.appended`: widen its cache, and call again.
 //
-// `observed` is as for attention's `mix`. Every output must then be wanted.
+// `observed` is as in attention's `Extras`. Every output must then be wanted.
 bool run_block(const Block& block, int layer, bool only_wanted, Batch& batch, float* observed);
 
 }  // namespace foveal

@@ -22,6 +22,7 @@ ForwardPass::ForwardPass(const Model& model, std::vector<Span> spans,
   if (model.embedding && int64_t(token_ids_.size()) != batch_.vectors) {
     throw std::invalid_argument("the cache has several rows, and the tokens are one sequence");
   }
+  if (model.has_output_stream) add_output_streams();
   while (!is_observed && !model.blocks[last_for_all_].writes_cache()) --last_for_all_;
   allocate_tables();
 }
@@ -43,8 +44,11 @@ bool ForwardPass::run(int stop, float* observed) {
 }
 
 void ForwardPass::set_caches(size_t span, std::vector<LayerCache> caches) {
-  batch_.spans.at(span).caches = std::move(caches);
-  check_caches(batch_.spans[span]);
+  const size_t streams = model_.has_output_stream ? 2 : 1;
+  for (; span < batch_.spans.size(); span += batch_.spans.size() / streams) {
+    batch_.spans[span].caches = caches;
+    check_caches(batch_.spans[span]);
+  }
 }
 
 void ForwardPass::check_caches(const Span& span) const {
@@ -54,6 +58,25 @@ void ForwardPass::check_caches(const Span& span) const {
                      model_.blocks[layer].mixer);
   }
   if (!fit) throw std::invalid_argument("the cache was made for a model of other sizes");
+}
+
+// Each span hands its outputs to a span of its own, which shares the products with it.
+void ForwardPass::add_output_streams() {
+  if (!model_.embedding) throw std::invalid_argument("an output stream needs token ids");
+  int64_t end = 0;
+  for (size_t i = 0, count = batch_.spans.size(); i < count; ++i) {
+    Span stream = batch_.spans[i];
+    batch_.spans[i].outputs = 0;
+    batch_.spans[i].watch = {};
+    end += stream.tokens;
+    for (int64_t at = end - stream.outputs; at < end; ++at) token_ids_.push_back(token_ids_[at]);
+    stream.start += stream.tokens - stream.outputs;
+    stream.tokens = stream.outputs;
+    stream.is_output_stream = true;
+    check_caches(stream);
+    batch_.vectors += stream.vectors();
+    batch_.spans.push_back(std::move(stream));
+  }
 }
 
 void ForwardPass::allocate_tables() {

@@ -33,6 +33,9 @@ struct Model {
   std::vector<Block> blocks;  // At least one.
   Norm final_norm;
   std::optional<Head> head;
+  // Whether results come from a second stream of hidden states, which exists only at the tokens
+  // that have one. It needs an embedding.
+  bool has_output_stream;
 };
 
 // One pass of some spans through a model. It can stop between blocks, and resume.
@@ -59,6 +62,7 @@ class ForwardPass {
 
  private:
   void check_caches(const Span& span) const;
+  void add_output_streams();
   void allocate_tables();
   void embed(const Embedding& embedding, Table out) const;
   void embed_for_layers(const LayerEmbedding& embedding);
@@ -66,7 +70,7 @@ class ForwardPass {
   void write_results();
 
   const Model& model_;
-  const std::vector<int64_t> token_ids_;
+  std::vector<int64_t> token_ids_;
   float* const out_;
   int last_for_all_;  // The last block that every vector enters.
   Workspace memory_;  // Its own, since the caller may run another pass while this one has stopped.

@@ -68,6 +68,8 @@ struct Call {
   bool* exact;
   ScoreRules rules = {};
   Watch watch = {};
+  int64_t first_tokens = 0;  // They stay in view beside a window.
+  Tensor log_sums = {};      // If it has data, each row gets the log of its softmax's denominator.
 };
 
 // Where the tile of positions that starts at `first` ends.

@@ -33,25 +33,35 @@ class Stage {
 
   Counts attend(int64_t head, Range positions) {
     Index index = call_.keys.index;
-    load(*index.pager, head, blocks_for(positions.end));
+    load(*index.pager, head, blocks_in_view(positions));
     index.pages = pages_.data();
     index.pager = nullptr;
     const Keys keys{index, call_.keys.length, call_.keys.mask};
     return attend_part({keys, call_.query, call_.scale, call_.threshold, call_.out, call_.exact,
-                        call_.rules, call_.watch},
+                        call_.rules, call_.watch, call_.first_tokens, call_.log_sums},
                        {head, head + 1}, positions);
   }
 
  private:
-  void load(Pager& pager, int64_t head, int64_t blocks) {
+  std::vector<int64_t> blocks_in_view(Range positions) const {
+    const int64_t window = call_.rules.window, opening = blocks_for(call_.first_tokens);
+    const int64_t first = window ? (positions.begin + 1 - window) / kBlock : 0;
+    std::vector<int64_t> blocks;
+    for (int64_t block = 0; block < blocks_for(positions.end); ++block) {
+      if (block < opening || block >= first) blocks.push_back(block);
+    }
+    return blocks;
+  }
+
+  void load(Pager& pager, int64_t head, const std::vector<int64_t>& blocks) {
     if (!rows_) rows_ = static_cast<uint8_t*>(os::map_memory(pages_.size() * head_bytes_));
-    for (int64_t block = 0; block < blocks; ++block) {
+    for (const int64_t block : blocks) {
       pager.request_head(head, block);
       // The kernels add the head's offset within a page.
       pages_[block] = reinterpret_cast<uint8_t*>(uintptr_t(rows_) + (block - head) * head_bytes_);
     }
-    parallel_for(blocks, thread_count(), [&](int64_t block, int) {
-      pager.read_head(head, block, rows_ + block * head_bytes_);
+    parallel_for(blocks.size(), thread_count(), [&](int64_t i, int) {
+      pager.read_head(head, blocks[i], rows_ + blocks[i] * head_bytes_);
     });
     pager.check();
   }
@@ -106,7 +116,8 @@ Counts attention_paged(const Call& call) {
   const int64_t start = end - call.query.tokens;
   Stage stage(call);
   Counts counts{};
-  if (call.threshold == 0 || start < kDenseBefore || end - start > kMaxPagedQueries) {
+  const bool is_dense = call.threshold == 0 || call.rules.window;
+  if (is_dense || start < kDenseBefore || end - start > kMaxPagedQueries) {
     for (int64_t head = 0; head < heads; ++head) counts += stage.attend(head, {start, end});
     return counts;
   }

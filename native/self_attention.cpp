@@ -47,7 +47,17 @@ void grow(const SelfAttention& mixer, float position, const Heads& queries, int6
   }
 }
 
-Projected project_heads(const SelfAttention& mixer, const Inputs& inputs, const Batch& batch) {
+void map_queries(const SelfAttention& mixer, int stream, const Heads& queries, int64_t vector) {
+  for (int head = 0, at = stream * mixer.query_size(); head < queries.count; ++head) {
+    float* query = queries.at(vector, head);
+    for (int c = 0; c < mixer.head_dim; ++c, ++at) {
+      query[c] = mixer.query_gains[at] * query[c] + mixer.query_biases[at];
+    }
+  }
+}
+
+Projected project_heads(const SelfAttention& mixer, const Inputs& inputs, const Batch& batch,
+                        Table unrotated) {
   static thread_local Workspace memory;
   const int dim = mixer.head_dim, query_stride = mixer.is_gated ? 2 * dim : dim;
   const int keys_at = mixer.num_heads * query_stride,
@@ -61,12 +71,16 @@ Projected project_heads(const SelfAttention& mixer, const Inputs& inputs, const 
   const Projected heads{{all, 0, mixer.num_heads, query_stride},
                         {all, keys_at, kv_heads, dim},
                         {all, keys_at + kv_heads * dim, kv_heads, dim}};
+  int64_t first_stream = 0;
+  for (const Span& span : batch.spans) first_stream += span.is_output_stream ? 0 : span.vectors();
   for_each_vector(batch.vectors, [&](int64_t i, int) {
     fetch_next(all.data, i, batch.vectors, size);
     if (lacks_values) std::copy_n(heads.keys.at(i, 0), kv_heads * dim, heads.values.at(i, 0));
     normalise(mixer.query_norm, heads.queries, i, dim);
     normalise(mixer.key_norm, heads.keys, i, dim);
     normalise(mixer.value_norm, heads.values, i, dim);
+    if (mixer.query_gains) map_queries(mixer, i >= first_stream, heads.queries, i);
+    if (unrotated.data) std::copy_n(all[i], size, unrotated[i]);
     rotate(mixer, batch, heads.queries, i);
     rotate(mixer, batch, heads.keys, i);
     if (mixer.growth != 0) grow(mixer, *batch.positions[i], heads.queries, i);
@@ -79,7 +93,7 @@ bool append_spans(const Projected& heads, int layer, Batch& batch) {
   int64_t vector = 0;
   for (size_t number = 0; number < batch.spans.size(); ++number) {
     const Span& span = batch.spans[number];
-    if (number == batch.appended) {
+    if (number == batch.appended && !span.is_output_stream) {
       const Tensor keys = heads.keys.of(span, vector), values = heads.values.of(span, vector);
       if (!append(span.index(layer), span.start, keys, values)) return false;
       ++batch.appended;
@@ -91,8 +105,7 @@ bool append_spans(const Projected& heads, int layer, Batch& batch) {
 }
 
 // A window that hides part of the text says nothing about which part matters.
-Watch watch_in(const SelfAttention& mixer, int layer, const Span& span) {
-  const int64_t window = mixer.rules.window;
+Watch watch_in(int64_t window, int layer, const Span& span) {
   if (!span.watch.found || (window && window < span.start + span.tokens)) return {};
   Watch watch = span.watch;
   watch.found += layer * (watch.stride / int64_t(span.caches.size()));
@@ -102,35 +115,47 @@ Watch watch_in(const SelfAttention& mixer, int layer, const Span& span) {
 }  // namespace
 
 bool fits(const SelfAttention& mixer, int layer, const Span& span) {
-  const auto* held = std::get_if<const Index*>(&span.caches[mixer.source.value_or(layer)]);
-  if (!held || !*held) return false;
+  const Index* held = span.held<Index>(mixer.source.value_or(layer));
+  if (!held) return false;
   if (mixer.rope && (size_t(*mixer.rope) >= span.ropes.size() ||
                      2 * span.ropes[*mixer.rope].pairs > mixer.head_dim)) {
     return false;
   }
-  const Index& index = **held;
+  const Index& index = *held;
   return index.batch == span.rows && index.dim == mixer.head_dim &&
-         index.kv_heads == mixer.num_kv_heads && !index.codes == (mixer.rules.window > 0);
+         index.kv_heads == mixer.num_kv_heads &&
+         (index.codes || (mixer.rules.window && !span.is_output_stream));
 }
 
 bool mix(const SelfAttention& mixer, int layer, const Inputs& inputs, bool only_wanted,
-         Batch& batch, Table out, float* observed) {
-  const Projected heads = project_heads(mixer, inputs, batch);
+         Batch& batch, Table out, const Extras& extras) {
+  const Projected heads = project_heads(mixer, inputs, batch, extras.unrotated);
   if (!mixer.source && !append_spans(heads, layer, batch)) return false;
 
   const int dim = mixer.head_dim;
-  const Heads results{out, 0, mixer.num_heads, dim};
+  const Heads results{out, 0, mixer.num_heads, dim},
+      log_sums{extras.log_sums, 0, mixer.num_heads, 1};
   std::vector<Call> calls;
   int64_t vector = 0;
   for (const Span& span : batch.spans) {
     const int64_t skipped = only_wanted ? span.tokens - span.outputs : 0;
     const Keys keys{span.index(mixer.source.value_or(layer)), span.start + span.tokens, span.mask};
-    calls.push_back({keys, heads.queries.of(span, vector, skipped), mixer.scale, batch.threshold,
-                     results.of(span, vector, skipped), nullptr, mixer.rules,
-                     watch_in(mixer, layer, span)});
+    Call call{keys,
+              heads.queries.of(span, vector, skipped),
+              mixer.scale,
+              batch.threshold,
+              results.of(span, vector, skipped),
+              nullptr,
+              mixer.rules};
+    if (span.is_output_stream) call.rules.window = 0;
+    if (call.rules.window) call.first_tokens = mixer.first_tokens;
+    if (extras.log_sums.data) call.log_sums = log_sums.of(span, vector, skipped);
+    call.watch = watch_in(call.rules.window, layer, span);
+    calls.push_back(call);
     vector += span.vectors();
   }
   batch.counts += attention(calls);
+  float* const observed = extras.observed;
   if (!observed && !mixer.is_gated) return true;
 
   Activation sigmoid;

@@ -42,6 +42,7 @@ TiledCall::TiledCall(const Call& call, Range heads, Range positions, int threads
       group_(int(query_.heads / keys_.index.kv_heads)),
       start_(keys_.length - query_.tokens),
       visible_(visible_sets(keys_)) {
+  if (call.first_tokens) separate_first_tokens();
   for (int64_t first = positions.begin; first < positions.end; first = tiles_.back().end) {
     tiles_.push_back({first, std::min(tile_end(call, first), positions.end)});
   }
@@ -60,6 +61,19 @@ TiledCall::TiledCall(const Call& call, Range heads, Range positions, int threads
     const Job job = make_job(i, measure);
     job_bytes_ = std::max(job_bytes_, measure.used());
     scratch_size_ = std::max(scratch_size_, scratch_floats(job.rows(), keys_.index.width));
+  }
+}
+
+void TiledCall::separate_first_tokens() {
+  opening_.resize(visible_.size());
+  const int64_t count = std::min(call_.first_tokens, keys_.length);
+  for (size_t row = 0; row < visible_.size(); row += blocks_for(keys_.length)) {
+    for (int64_t start = 0; start < count; start += 64) {
+      const int64_t block = row + start / kBlock, word = start % kBlock / 64;
+      const uint64_t first = ~0ull >> (64 - std::min<int64_t>(count - start, 64));
+      opening_[block].words[word] = visible_[block].words[word] & first;
+      visible_[block].words[word] &= ~first;
+    }
   }
 }
 
@@ -85,6 +99,8 @@ Job TiledCall::make_job(int64_t number, Carver& carver) const {
   job.first_block = window ? std::max<int64_t>(tile.first + 1 - window, 0) / kBlock : 0;
   job.span_blocks = job.coded ? coded_span_blocks(keys_.index, job.blocks) : kSpanBlocks;
   job.spans = int((job.blocks - 1) / job.span_blocks - job.first_block / job.span_blocks + 1);
+  job.opening_blocks = std::min(blocks_for(call_.first_tokens), job.blocks);
+  job.spans += job.opening_blocks > 0;
   allocate(tile, job.coded ? job.blocks : 0, carver);
   job.steps = carver.take<float>(job.blocks);
   job.partials = carver.take<Partial>(job.spans);
@@ -130,6 +146,12 @@ void TiledCall::attend(const Job& job, int span, float* scratch, bool takes_next
   if (partial.peaks) std::fill_n(partial.peaks, job.rows(), Peak{});
   const bool in_panels = job.rows() >= kMinPanelRows && !partial.peaks;
   const auto dense = in_panels ? kernel_.dense_panels : kernel_.dense_rows;
+  if (job.is_opening(span)) {
+    Tile tile = job.tile;
+    tile.rules.window = 0;
+    tile.visible = opening_.data() + (tile.visible - visible_.data());
+    return dense(tile, job.span(span), partial);
+  }
   (job.coded ? kernel_.attend : dense)(job.tile, job.span(span), partial);
 }
 
@@ -139,8 +161,12 @@ void TiledCall::finish(const Job& job) {
   const int64_t batch = tile.head / keys_.index.kv_heads, head = query_head(tile, query_, 0);
   for (int position = 0, row = 0; position < tile.positions; ++position) {
     for (int g = 0; g < tile.group; ++g, ++row) {
-      float* out = call_.out.row(batch, head + g, tile.first - start_ + position);
-      const Normaliser normaliser = write_output(job, row, out);
+      const int64_t query = tile.first - start_ + position;
+      const Normaliser normaliser = write_output(job, row, call_.out.row(batch, head + g, query));
+      if (call_.log_sums.data) {
+        *call_.log_sums.row(batch, head + g, query) =
+            normaliser.top / kLog2E - std::log(normaliser.inverse);
+      }
       if (tile.first + position >= first_watched_) write_attended(job, row, normaliser);
       if (call_.exact) mark_exact(job, row);
     }
@@ -208,7 +234,7 @@ void TiledCall::count(const Job& job) {
   const int64_t row_bytes = 2 * width * element_bytes(keys_.index.storage);
   if (const int64_t window = tile.rules.window) {
     for (int i = 0; i < tile.positions; ++i) {
-      bytes_read_ += std::min(tile.first + i + 1, window) * row_bytes;
+      bytes_read_ += std::min(tile.first + i + 1, window + call_.first_tokens) * row_bytes;
     }
     return;
   }

@@ -19,11 +19,14 @@ struct Job {
   int64_t blocks;          // Those to scan if coded, or else all up to its last position.
   int64_t first_block;     // Those before it lie outside a sliding window.
   int spans, span_blocks;  // Each span is summed apart, so that any thread may take it.
+  int64_t opening_blocks;  // Those of any first tokens beside a window. They are the last span.
   Partial* partials;       // [spans]
   float* steps;            // [blocks]
 
   int rows() const { return tile.positions * tile.group; }
+  bool is_opening(int64_t i) const { return opening_blocks && i == spans - 1; }
   Range span(int64_t i) const {
+    if (is_opening(i)) return {0, opening_blocks};
     const int64_t begin = (first_block / span_blocks + i) * span_blocks;
     return {std::max(begin, first_block), std::min(begin + span_blocks, blocks)};
   }
@@ -57,6 +60,7 @@ class TiledCall {
     float top, inverse;  // A score's weight is 2^(score - top) * inverse.
   };
 
+  void separate_first_tokens();
   Job make_job(int64_t number, Carver& carver) const;
   float max_value_step(const Job& job) const;
   Normaliser write_output(const Job& job, int row, float* out) const;
@@ -74,8 +78,9 @@ class TiledCall {
   int shares_ = 1;  // Dense jobs that are too few for the threads each take a share of the group.
   const int64_t start_;  // The first query's position.
   const int64_t first_watched_ = keys_.length - call_.watch.queries;
-  const std::vector<KeySet> visible_;
-  std::vector<Range> tiles_;  // Of positions; the same for every head.
+  std::vector<KeySet> visible_;
+  std::vector<KeySet> opening_;  // The first tokens, which `visible_` then lacks. Laid out alike.
+  std::vector<Range> tiles_;     // Of positions; the same for every head.
   size_t job_bytes_ = 0;
   int64_t scratch_size_ = 0;
   std::atomic<int64_t> exact_count_{0}, visible_count_{0}, bytes_read_{0};

@@ -15,8 +15,9 @@ void bind_mixers(nb::module_& m) {
           "__init__",
           [](SelfAttention* self, std::vector<Matrix> projections, int num_heads, int num_kv_heads,
              int head_dim, bool is_gated, MaybeNorm query_norm, MaybeNorm key_norm,
-             MaybeNorm value_norm, std::optional<int> rope, float growth, float growth_period,
-             float scale, int64_t window, float softcap, uintptr_t sinks,
+             MaybeNorm value_norm, uintptr_t query_gains, uintptr_t query_biases,
+             std::optional<int> rope, float growth, float growth_period, float scale,
+             int64_t window, int64_t first_tokens, float softcap, uintptr_t sinks,
              std::optional<int> source) {
             const ScoreRules rules{window, softcap, at<float>(sinks)};
             new (self) SelfAttention{std::move(projections),
@@ -27,17 +28,20 @@ void bind_mixers(nb::module_& m) {
                                      query_norm,
                                      key_norm,
                                      value_norm,
+                                     at<float>(query_gains),
+                                     at<float>(query_biases),
                                      rope,
                                      growth,
                                      growth_period,
                                      scale,
                                      rules,
+                                     first_tokens,
                                      source};
           },
           "projections"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "is_gated"_a,
-          "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "rope"_a.none(),
-          "growth"_a, "growth_period"_a, "scale"_a, "window"_a, "softcap"_a, "sinks"_a,
-          "source"_a.none());
+          "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "query_gains"_a,
+          "query_biases"_a, "rope"_a.none(), "growth"_a, "growth_period"_a, "scale"_a, "window"_a,
+          "first_tokens"_a, "softcap"_a, "sinks"_a, "source"_a.none());
 
   m.attr("MAX_TAPS") = kMaxTaps;
   nb::class_<Convolution>(m, "Convolution")
@@ -50,13 +54,16 @@ void bind_mixers(nb::module_& m) {
   nb::enum_<Recurrent::Rule>(m, "Rule")
       .value("convolution", Recurrent::Rule::kConvolution)
       .value("delta", Recurrent::Rule::kDelta)
-      .value("state_space", Recurrent::Rule::kStateSpace);
+      .value("state_space", Recurrent::Rule::kStateSpace)
+      .value("bare_delta", Recurrent::Rule::kBareDelta);
   nb::class_<Recurrent>(m, "Recurrent")
       .def(
           "__init__",
           [](Recurrent* self, Recurrent::Rule rule, std::vector<Matrix> projections,
              Convolution convolution, int num_heads, int num_groups, int key_dim, int value_dim,
-             uintptr_t log_rates, uintptr_t step_biases, uintptr_t skips, MaybeNorm norm) {
+             uintptr_t log_rates, uintptr_t step_biases, uintptr_t skips, MaybeNorm norm,
+             int readers, MaybeNorm query_norm, MaybeNorm key_norm, int64_t delay,
+             int64_t skipped) {
             new (self) Recurrent{rule,
                                  std::move(projections),
                                  convolution,
@@ -67,20 +74,38 @@ void bind_mixers(nb::module_& m) {
                                  at<float>(log_rates),
                                  at<float>(step_biases),
                                  at<float>(skips),
-                                 norm};
+                                 norm,
+                                 readers,
+                                 query_norm,
+                                 key_norm,
+                                 delay,
+                                 skipped};
           },
           "rule"_a, "projections"_a, "convolution"_a, "num_heads"_a = 0, "num_groups"_a = 0,
           "key_dim"_a = 0, "value_dim"_a = 0, "log_rates"_a = 0, "step_biases"_a = 0, "skips"_a = 0,
-          "norm"_a = nb::none())
+          "norm"_a = nb::none(), "readers"_a = 1, "query_norm"_a = nb::none(),
+          "key_norm"_a = nb::none(), "delay"_a = 0, "skipped"_a = 0)
       .def("projected_size", &Recurrent::projected_size)
       .def("output_size", &Recurrent::output_size)
       .def(
           "replay",
-          [](const Recurrent& self, const RecurrentState& state, int64_t tokens, int threads) {
+          [](const Recurrent& self, const RecurrentState& state, int64_t start, int64_t tokens,
+             int threads) {
             const PoolScope pool(threads);
-            replay(self, state, tokens);
+            replay(self, state, start, tokens);
           },
           without_gil);
+  nb::class_<Recalling>(m, "Recalling")
+      .def(
+          "__init__",
+          [](Recalling* self, SelfAttention attention, Recurrent memory, MaybeNorm input_norm,
+             uintptr_t centre, Matrix gates, uintptr_t slopes, uintptr_t gains, uintptr_t biases) {
+            new (self) Recalling{
+                std::move(attention), std::move(memory), input_norm,       at<float>(centre), gates,
+                at<float>(slopes),    at<float>(gains),  at<float>(biases)};
+          },
+          "attention"_a, "memory"_a, "input_norm"_a.none(), "centre"_a, "gates"_a, "slopes"_a,
+          "gains"_a, "biases"_a);
 }
 
 void bind_feed_forward(nb::module_& m) {
@@ -123,8 +148,8 @@ void bind_blocks(nb::module_& m) {
   nb::class_<Block>(m, "Block")
       .def(
           "__init__",
-          [](Block* self, MaybeNorm input_norm, std::variant<SelfAttention, Recurrent> mixer,
-             Matrix output, MaybeNorm mixer_output_norm, std::vector<FeedForward> feed_forward,
+          [](Block* self, MaybeNorm input_norm, Mixer mixer, Matrix output,
+             MaybeNorm mixer_output_norm, std::vector<FeedForward> feed_forward,
              MaybeNorm feed_forward_output_norm, float residual_scale,
              std::optional<LayerInput> layer_input, uintptr_t output_scale) {
             new (self) Block{input_norm,
@@ -147,9 +172,9 @@ void bind_blocks(nb::module_& m) {
   nb::class_<Head>(m, "Head").def(nb::init<Matrix, float, float>());
   nb::class_<Model>(m, "Model")
       .def(nb::init<std::optional<Embedding>, std::optional<LayerEmbedding>, std::vector<Block>,
-                    Norm, std::optional<Head>>(),
+                    Norm, std::optional<Head>, bool>(),
            "embedding"_a.none(), "layer_embedding"_a.none(), "blocks"_a, "final_norm"_a,
-           "head"_a.none());
+           "head"_a.none(), "has_output_stream"_a);
 }
 
 }  // namespace foveal

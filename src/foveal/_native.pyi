@@ -153,11 +153,14 @@ class SelfAttention:
         query_norm: Norm | None,
         key_norm: Norm | None,
         value_norm: Norm | None,
+        query_gains: int,
+        query_biases: int,
         rope: int | None,
         growth: float,
         growth_period: float,
         scale: float,
         window: int,
+        first_tokens: int,
         softcap: float,
         sinks: int,
         source: int | None,
@@ -172,6 +175,7 @@ class Rule(Enum):
     convolution = 0
     delta = 1
     state_space = 2
+    bare_delta = 3
 
 class RecurrentState:
     def __init__(
@@ -200,10 +204,29 @@ class Recurrent:
         step_biases: int = 0,
         skips: int = 0,
         norm: Norm | None = None,
+        readers: int = 1,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        delay: int = 0,
+        skipped: int = 0,
     ) -> None: ...
     def projected_size(self) -> int: ...
     def output_size(self) -> int: ...
-    def replay(self, state: RecurrentState, tokens: int, threads: int, /) -> None: ...
+    def replay(self, state: RecurrentState, start: int, tokens: int, threads: int, /) -> None: ...
+
+class Recalling:
+    def __init__(
+        self,
+        *,
+        attention: SelfAttention,
+        memory: Recurrent,
+        input_norm: Norm | None,
+        centre: int,
+        gates: Matrix,
+        slopes: int,
+        gains: int,
+        biases: int,
+    ) -> None: ...
 
 class Router:
     def __init__(
@@ -241,7 +264,7 @@ class Block:
         self,
         *,
         input_norm: Norm | None,
-        mixer: SelfAttention | Recurrent,
+        mixer: SelfAttention | Recurrent | Recalling,
         output: Matrix,
         mixer_output_norm: Norm | None,
         feed_forward: list[FeedForward],
@@ -271,6 +294,7 @@ class Model:
         blocks: list[Block],
         final_norm: Norm,
         head: Head | None,
+        has_output_stream: bool,
     ) -> None: ...
 
 class Rope:
@@ -279,7 +303,7 @@ class Rope:
 class Span:
     def __init__(
         self,
-        caches: list[Index | RecurrentState | None],
+        caches: list[Index | RecurrentState | tuple[Index, RecurrentState] | None],
         rows: int,
         start: int,
         tokens: int,
@@ -302,7 +326,12 @@ class ForwardPass:
         out: NDArray[np.float32],
     ) -> None: ...
     def run(self, stop: int, threads: int, observed: int, /) -> tuple[int, int] | None: ...
-    def set_caches(self, span: int, caches: list[Index | RecurrentState | None], /) -> None: ...
+    def set_caches(
+        self,
+        span: int,
+        caches: list[Index | RecurrentState | tuple[Index, RecurrentState] | None],
+        /,
+    ) -> None: ...
     def hidden(self) -> NDArray[np.float32]: ...
     def layer_inputs(self) -> NDArray[np.float32]: ...
     def counts(self) -> tuple[int, int, int]: ...

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from foveal.cache.paired import PairedSpec
 from foveal.hf.native.export import export
 from foveal.host.native import lib
 from foveal.models.base import Span
@@ -26,9 +27,13 @@ def native(model, threshold=0.0, **options):
 
 def exact_cache(model):
     """With float32 rows from the start. A widened one would still round to float16."""
-    specs = model.cache_spec.layers
-    wide = [replace(x, dtype="float32") if hasattr(x, "dtype") else x for x in specs]
-    return replace(model.cache_spec, layers=wide).new_cache()
+    return replace(model.cache_spec, layers=list(map(_wide, model.cache_spec.layers))).new_cache()
+
+
+def _wide(spec):
+    if isinstance(spec, PairedSpec):
+        return replace(spec, window=_wide(spec.window))
+    return replace(spec, dtype="float32") if hasattr(spec, "dtype") else spec
 
 
 def logits_in_chunks(model, ids, stops, cache=None):

@@ -9,7 +9,7 @@ from foveal.host.dtypes import Array
 from foveal.host.native import lib
 from foveal.host.tensorfile import TensorFile
 
-Handle = lib.Index | lib.RecurrentState | None
+Handle = lib.Index | lib.RecurrentState | tuple[lib.Index, lib.RecurrentState] | None
 
 
 class CacheLayer:

@@ -23,11 +23,12 @@ class RecurrentSpec:
     matrices: tuple[int, int, int] | None  # The shape of the heads' states, if it has heads.
     mixer: lib.Recurrent
     weights: object  # Only to keep alive what the mixer points to.
+    delayed: tuple[int, int, int] | None = None  # The shape of the writes that wait their turn.
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """The floats in the two parts."""
-        return math.prod(self.recent), math.prod(self.matrices) if self.matrices else 0
+        """The floats of the convolution, and those of the heads."""
+        return math.prod(self.recent), sum(math.prod(x) for x in (self.matrices, self.delayed) if x)
 
     def new_layer(self) -> "RecurrentLayer":
         return RecurrentLayer(self)
@@ -101,7 +102,7 @@ class RecurrentLayer(CacheLayer):
         if undo and length >= undo.start:
             self._state, self._spare = undo.state, self._state
             journaled, self._undo = self.handle, None
-            self._spec.mixer.replay(journaled, length - undo.start, thread_count())
+            self._spec.mixer.replay(journaled, undo.start, length - undo.start, thread_count())
         else:
             self._undo = None
             self._state[:] = self._snapshots[length] if length else 0
@@ -131,10 +132,12 @@ class RecurrentLayer(CacheLayer):
 
     def _parts(self) -> dict[str, Array]:
         """Views of the state, named and shaped as a transformers cache has them."""
-        recent, matrices = np.split(self._state, [self._spec.sizes[0]])
-        parts: dict[str, Array] = {"conv.0": recent.reshape(1, *self._spec.recent)}
-        if self._spec.matrices:
-            parts["recurrent.0"] = matrices.reshape(1, *self._spec.matrices)
+        spec, rest, parts = self._spec, self._state, {}
+        shapes = {"conv.0": spec.recent, "recurrent.0": spec.matrices, "delayed": spec.delayed}
+        for name, shape in shapes.items():
+            if shape:
+                part, rest = np.split(rest, [math.prod(shape)])
+                parts[name] = part.reshape(1, *shape)
         return parts
 
     def _copy(self, room: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""The cache of a layer that attends only to the latest tokens."""
+"""The cache of a layer that attends only to the latest tokens, and perhaps the first."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,17 +20,19 @@ class WindowSpec:
     head_dim: int
     window: int
     dtype: str = "float16"
+    first_tokens: int = 0
 
     @property
     def shape(self) -> Shape:
         return Shape(1, self.num_kv_heads, self.head_dim)
 
     def new_layer(self) -> "WindowLayer":
-        return WindowLayer(HostWindow(self.shape, self.window, self.dtype))
+        return WindowLayer(HostWindow(self.shape, self.window, self.dtype, self.first_tokens))
 
     def nbytes(self, tokens: int, snapshots: int) -> int:
         window = blocks_for(self.window - 1) + 1  # It need not start at a block.
-        pages = min(blocks_for(tokens), (1 + snapshots) * window + blocks_for(_PASS_TOKENS))
+        others = blocks_for(self.first_tokens) + blocks_for(_PASS_TOKENS)
+        pages = min(blocks_for(tokens), (1 + snapshots) * window + others)
         return pages * self.shape.page_bytes(self.dtype)
 
 
@@ -79,7 +81,15 @@ class WindowLayer(CacheLayer):
         self._rows.copy_from(other._rows, length)
 
     def export(self, start: int, stop: int) -> dict[str, Array]:
-        return {"keys": self._rows.gather(start, 0), "values": self._rows.gather(start, 1)}
+        rows = self._rows
+        parts = {"keys": rows.gather(start, 0), "values": rows.gather(start, 1)}
+        if start < rows.first_tokens:
+            parts["first_keys"] = rows.gather_first(start, 0)
+            parts["first_values"] = rows.gather_first(start, 1)
+        return parts
 
     def restore(self, file: TensorFile, prefix: str, stop: int) -> None:
+        if self._rows.length < self._rows.first_tokens:
+            first = file[f"{prefix}first_keys"], file[f"{prefix}first_values"]
+            self._rows.extend_first(*first, stop)
         self._rows.extend(file[f"{prefix}keys"], file[f"{prefix}values"], stop)

@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from foveal.convert.cache_layer import StateLayer, load_rows, store_rows
 from foveal.errors import FovealError
-from foveal.hf.hooks.slots import NAME, OUTPUTS_KEY, Slot, slots_of
+from foveal.hf.hooks.slots import NAME, OUTPUTS_KEY, NativeParts, Slot, slots_of
 from foveal.hf.masks import binds, build_mask, is_implicit
 from foveal.hf.state import decoder_of
 
@@ -85,6 +85,11 @@ class MixerSlot(Slot):
                 DynamicLayer() if self.two_streams else StateLayer(self._max_stored_tokens())
             )
         return layers[self.layer_idx]
+
+    def native_parts(self) -> NativeParts:
+        from foveal.convert.native_parts import native_parts
+
+        return native_parts(self.layer)
 
     def _max_stored_tokens(self) -> float:
         """The most tokens that the layer's state keeps rows for, or inf if it keeps all."""

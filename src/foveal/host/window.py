@@ -16,10 +16,13 @@ class HostWindow:
 
     It is used as a `HostIndex` is: `reserve`, append through `handle`, and set `length`. Rows are
     never moved, so keeping an earlier length reachable only keeps its pages from being freed.
+    Those of the `first_tokens` are never freed.
     """
 
-    def __init__(self, shape: Shape, window: int, dtype: str = "float16") -> None:
-        self.shape, self.window, self.dtype = shape, window, dtype
+    def __init__(
+        self, shape: Shape, window: int, dtype: str = "float16", first_tokens: int = 0
+    ) -> None:
+        self.shape, self.window, self.dtype, self.first_tokens = shape, window, dtype, first_tokens
         self.length = 0
         self.kept: Collection[int] = ()  # Earlier lengths that must stay reachable.
         self._pages: dict[int, Array] = {}  # By block.
@@ -78,40 +81,61 @@ class HostWindow:
         """Takes the window of one of the other's reachable lengths. It must itself be empty."""
         needed, self.dtype = other.needed_at(length), other.dtype
         self._renew_handle(2 * blocks_for(length))
-        for block in range(needed.start // BLOCK, blocks_for(length) if needed else 0):
+        for block in _blocks_of([self._first_between(0, length), needed]):
             self._set_page(block, allocate(self.shape.page, self.dtype))
             self._pages[block][:] = other._pages[block]
         self._first, self.length = needed.start, length
 
     def gather(self, start: int, part: int) -> Array:
         """A copy of the keys (part 0) or values (1) from `start` on that the next token needs."""
-        start = max(start, self.needed_at(self.length).start)
-        out = np.empty(self.shape.rows(self.length - start), numpy_dtype(self.dtype))
-        for block in range(start // BLOCK, blocks_for(self.length) if out.size else 0):
-            low, high = max(start, block * BLOCK), min(self.length, (block + 1) * BLOCK)
-            rows = self._pages[block][:, :, part, low - block * BLOCK : high - block * BLOCK]
-            out[:, :, low - start : high - start] = rows[..., : self.shape.head_dim]
-        return out
+        return self._copy(range(max(start, self.needed_at(self.length).start), self.length), part)
+
+    def gather_first(self, start: int, part: int) -> Array:
+        """As `gather`, of the first tokens."""
+        return self._copy(self._first_between(start, self.length), part)
+
+    def extend_first(self, keys: Array, values: Array, stop: int) -> None:
+        """Before `extend`, writes what `gather_first` gave from the present length on."""
+        tokens = self._first_between(self.length, stop)
+        self._check_rows(keys, values, len(tokens))
+        if tokens:
+            self._write(keys, values, tokens.stop)
 
     def extend(self, keys: Array, values: Array, stop: int) -> None:
         """Adds what `gather` gave from the present length on, in a window of `stop` tokens."""
         start = max(self.length, self.needed_at(stop).start)
-        expected = self.shape.rows(stop - start)
-        if not keys.shape == values.shape == expected:
-            raise ValueError(f"a window needs rows of {list(expected)}, not {list(keys.shape)}")
+        self._check_rows(keys, values, stop - start)
         if start > self.length:
             self._earlier, self._first, self.length = self._runs(), start, start
+        self._write(keys, values, stop)
+        self.length = stop
+
+    def _first_between(self, start: int, stop: int) -> range:
+        return range(start, min(self.first_tokens, stop))
+
+    def _copy(self, tokens: range, part: int) -> Array:
+        out, start = np.empty(self.shape.rows(len(tokens)), numpy_dtype(self.dtype)), tokens.start
+        for block in _blocks_of([tokens]):
+            low, high = max(start, block * BLOCK), min(tokens.stop, (block + 1) * BLOCK)
+            rows = self._pages[block][:, :, part, low - block * BLOCK : high - block * BLOCK]
+            out[:, :, low - start : high - start] = rows[..., : self.shape.head_dim]
+        return out
+
+    def _check_rows(self, keys: Array, values: Array, count: int) -> None:
+        if not keys.shape == values.shape == (expected := self.shape.rows(count)):
+            raise ValueError(f"a window needs rows of {list(expected)}, not {list(keys.shape)}")
+
+    def _write(self, keys: Array, values: Array, stop: int) -> None:
         self.reserve(stop)
         keys, values = (np.ascontiguousarray(as_float32(rows)) for rows in (keys, values))
-        while not lib.append(self.handle, start, view_of(keys), view_of(values)):
+        while not lib.append(self.handle, self.length, view_of(keys), view_of(values)):
             self.widen()
-        self.length = stop
 
     def _runs(self) -> list[range]:
         return [*self._earlier, range(self._first, self.length)]
 
     def _free_the_rest(self, current: range) -> None:
-        wanted = [*map(self.needed_at, self.kept), current]
+        wanted = [range(self.first_tokens), *map(self.needed_at, self.kept), current]
         blocks = {b for x in wanted for b in range(x.start // BLOCK, blocks_for(x.stop))}
         for block in self._pages.keys() - blocks:
             self._forget(block * BLOCK, (block + 1) * BLOCK)
@@ -140,3 +164,7 @@ class HostWindow:
         sizes = self.shape.batch, self.shape.num_kv_heads, self.shape.head_dim, self.shape.width
         handle = lib.Index(address(table), 0, ROW_TYPES.index(self.dtype), *sizes)
         self._table, self.handle = table, handle
+
+
+def _blocks_of(runs: list[range]) -> set[int]:
+    return {b for run in runs if run for b in range(run.start // BLOCK, blocks_for(run.stop))}

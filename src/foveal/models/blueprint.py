@@ -11,6 +11,7 @@ from foveal.models.activation import SILU, Activation
 from foveal.models.config import ONE_ROPE
 
 MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+DELTA_EPSILON = 1e-6  # Of a `GroupedDelta`'s norm.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Attention:
     head_dim: int
     scale: float  # Multiplies q·k.
     window: int | None = None
+    first_tokens: int = 0  # They stay in view beside the window.
     name: str = "self_attn"
     # Side by side they give the queries, keys and values, however they are fused.
     projections: Sequence[str] = ("q_proj", "k_proj", "v_proj")
@@ -65,7 +67,21 @@ class StateSpace(Heads):
     """Mamba-2."""
 
 
-Mixer = Attention | ShortConvolution | DeltaRule | StateSpace
+@dataclass(frozen=True)
+class GroupedDelta:
+    """Gated DeltaNet on an attention's projections and norms. Each KV head has one state."""
+
+    attention: Attention
+
+
+@dataclass(frozen=True)
+class Recalling:
+    """A window, and a delta rule over the tokens that have left it. Each KV head has one state."""
+
+    attention: Attention
+
+
+Mixer = Attention | ShortConvolution | DeltaRule | StateSpace | GroupedDelta | Recalling
 
 
 @dataclass(frozen=True)
@@ -139,6 +155,9 @@ class Blueprint:
     logits_divisor: float = 1.0
     logits_softcap: float = 0.0
     layer_embedding: LayerEmbedding | None = None
+    # Whether logits come from a second stream of hidden states, which sees past every window. Each
+    # attention then has gains and biases for each stream's queries.
+    has_output_stream: bool = False
 
     @property
     def is_mixture(self) -> bool:

@@ -5,6 +5,7 @@ has `model_type`, the `COMMON_FIELDS`, and:
 
 layer_types, head_dims, kv_heads: one for each layer
 sliding_window: of the layers whose type is "sliding_attention"; None if it can hide no key
+converted_layers: only in a converted model, as `converted.py` reads them
 ropes: by name, as `rope.py` reads them
 """
 

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from foveal.cache.layered import CacheSpec, LayeredCache
 from foveal.errors import FovealError
+from foveal.host.digest import digest
 from foveal.host.native import lib
 from foveal.host.stats import AttentionStats
 from foveal.host.threads import thread_count
 from foveal.host.weights import Weight
+from foveal.models import converted
 from foveal.models.base import ATTENDED, Floats, ModelTraits, Span
 from foveal.models.blueprint import Attention
 from foveal.models.building.model import build_model
@@ -68,7 +70,19 @@ class NativeModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._digest()
+        own, layers = self._digest(), self.config.get(converted.FIELD)
+        # In PyTorch, the same converted model keeps other tensors in its cache.
+        return digest([own, layers]) if layers else own
+
+    def with_layers(self, layers: list[converted.ConvertedLayer]) -> "NativeModel":
+        """On the same weights, with no budget. A window can also go on from this one's cache."""
+        return NativeModel(
+            {**self.config, converted.FIELD: layers},
+            self._weights,
+            name=self.traits.name,
+            threshold=self.traits.threshold,
+            fingerprint=self._digest,
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -1,15 +1,23 @@
 """Finds the modules that a conversion has put in place of a model's attention."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from foveal.hf.state import decoder_of
+from foveal.models.converted import ConvertedLayer
 
 NAME = "foveal_mixers"  # A converted model's entry in transformers' attention and mask registries.
 OUTPUTS_KEY = "foveal_outputs"  # A call's keyword: for how many last tokens outputs are wanted.
+STREAM_HOOKS = 4  # How many hooks add a second stream to a model.
+
+
+class NativeParts(NamedTuple):
+    mixer: ConvertedLayer
+    heads: nn.Module  # It has the children of the attention that it replaces, and a `scale`.
+    tensors: dict[str, Tensor]  # The rest, named as models/building/mixers.py reads them.
 
 
 class Slot(nn.Module, ABC):
@@ -23,6 +31,10 @@ class Slot(nn.Module, ABC):
     @abstractmethod
     def prepare(self, cache: transformers.Cache) -> Any:
         """Gives an empty cache the kind of layer that this slot needs, and returns that layer."""
+
+    @abstractmethod
+    def native_parts(self) -> NativeParts:
+        """Raises `UnsupportedError` if no native block computes what the layer does."""
 
 
 def slots_of(decoder: nn.Module) -> list[Slot]:

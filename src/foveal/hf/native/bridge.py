@@ -64,7 +64,7 @@ def warn_of_unknown_options(model: PreTrainedModel) -> None:
 def why_not_fused(decoder: PreTrainedModel, state: EnabledState | None) -> str | None:
     """Why the decoder runs module by module, whatever the call."""
     if slots_of(decoder):
-        return "converted layers are not native"
+        return "converted layers are native only in a Session and the commands"
     if isinstance(decoder, NativeDecoder):
         return _plan_of(decoder).obstacle(decoder, state)
     if decoder.config.model_type in FAMILIES:

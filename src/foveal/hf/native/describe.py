@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING
 
+from foveal.hf.hooks.slots import Slot
 from foveal.hf.native.config import resolve_config, resolve_rope, rope_kinds
 from foveal.hf.native.head import NativeHead
 from foveal.hf.native.options import why_options_refuse
@@ -22,14 +23,15 @@ from foveal.hf.packed.modules import (
     PackedLinear,
     PackedScaledEmbedding,
 )
-from foveal.host.weights import Weight
+from foveal.host.weights import ROUNDED_FORMATS, Weight
+from foveal.models import converted
 from foveal.models.activation import Activation
 from foveal.models.blueprint import MLP_PARTS
 from foveal.models.building.feed_forward import INTERLEAVED
 from foveal.models.building.scope import Supplier
 from foveal.models.config import UnsupportedError
 from foveal.models.families import FAMILIES
-from foveal.ops.packed import PackedMatrix
+from foveal.ops.packed import PackedMatrix, quantize
 
 TABLES = ("embed_tokens", "embed_tokens_per_layer")  # A decoder's children that take token ids.
 
@@ -102,6 +104,8 @@ class Description:
         """A child that the blank module lacks is left out, since no parent would call it."""
         if type(blank) is nn.Linear:
             self._add_matrix(path, module, nn.Linear, PackedLinear)
+        elif isinstance(module, Slot):
+            self._add_slot(path, module, blank)
         elif path.endswith(".experts") and type(module) in (PackedExperts, OffloadedExperts):
             self._add_packed_experts(path, module, blank)
         else:
@@ -115,6 +119,21 @@ class Description:
                 self._add_tensors(path, module, [*blank._parameters, *blank._buffers])
             for name, child in blank.named_children():
                 self._add_tree(f"{path}.{name}", module._modules.get(name), child)
+
+    def _add_slot(self, path: str, slot: Slot, blank: nn.Module) -> None:
+        mixer, heads, tensors = slot.native_parts()
+        self.config.setdefault(converted.FIELD, []).append(mixer)
+        if heads.scale != blank.scaling:
+            raise UnsupportedError(f"{path} scales its scores otherwise than the config says")
+        for name, child in blank.named_children():
+            self._add_tree(f"{path}.{name}", heads._modules.get(name), child)
+        own = self.weights[f"{path}.q_proj.weight"].format
+        for name, tensor in tensors.items():
+            weight: Tensor | PackedMatrix = tensor.detach()
+            # In floats, an added projection would take longer to read than the four others.
+            if name.endswith("_proj.weight") and own != "float32":
+                weight = quantize(tensor.detach(), own if own in ROUNDED_FORMATS else "rot8")
+            self._add_weight(f"{path}.{name}", weight)
 
     def _add_matrix(self, path: str, module: Any, plain: type, packed: type) -> None:
         kind = type(module)

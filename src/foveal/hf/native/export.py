@@ -7,7 +7,8 @@ from torch import nn
 
 from foveal.cache.index import IndexSpec
 from foveal.errors import FovealError
-from foveal.hf.hooks.slots import slots_of
+from foveal.formats import is_converted
+from foveal.hf.hooks.slots import STREAM_HOOKS, has_two_streams, slots_of
 from foveal.hf.native.config import rope_kinds, sliding_window
 from foveal.hf.native.describe import Description
 from foveal.hf.native.plan import HookTables
@@ -43,8 +44,8 @@ def export(model: nn.Module) -> Exported:
 
 def _export(model: Any) -> Exported:
     decoder: Any = decoder_of(model)
-    if slots_of(decoder):
-        raise UnsupportedError("converted layers are not native")
+    if slots_of(decoder) and not is_converted(model.config):
+        raise UnsupportedError("its attention was replaced, and not by `foveal convert`")
     found = Description(decoder)
     _check_class(model, decoder)
     found.add_ends(decoder, model.lm_head)
@@ -64,7 +65,7 @@ def _export(model: Any) -> Exported:
     built = build_model(config, found.weights)  # These two check every size.
     RopeSets(config)
     for cache, reason in zip(built.caches, state.reasons, strict=True):
-        if reason and isinstance(cache, IndexSpec):
+        if reason and isinstance(cache, IndexSpec) and not slots_of(decoder):
             raise UnsupportedError(f"a layer cannot attend through the index: {reason}")
     return config, found.weights
 
@@ -82,9 +83,10 @@ def _checked_state(model: nn.Module, decoder: Any) -> EnabledState:
     """Refuses what has been set up around the weights, and `NativeModel` would leave out."""
     if (state := state_of(decoder)) is None:
         raise UnsupportedError("the model is not enabled")
-    if not state.is_switched:
+    slots = slots_of(decoder)  # These attend in their own way, and `enable` leaves them alone.
+    if not slots and not state.is_switched:
         raise UnsupportedError(f"no layer attends through the index: {state.reasons[0]}")
-    if decoder.config._attn_implementation != NAME:
+    if not slots and decoder.config._attn_implementation != NAME:
         raise UnsupportedError(f"attention was switched to {decoder.config._attn_implementation}")
     if getattr(model, "logits_scaling", None) not in (
         None,
@@ -97,6 +99,7 @@ def _checked_state(model: nn.Module, decoder: Any) -> EnabledState:
         raise UnsupportedError(f"its cache_dtype is {state.cache_dtype}")
     if state.lookahead is not None:
         raise UnsupportedError("it prefetches its cache's rows")
-    if len(HookTables(model.modules()).hooks()) > len(state.hooks):  # Those are `enable`'s own.
+    own = len(state.hooks) + (STREAM_HOOKS if has_two_streams(model) else 0)
+    if len(HookTables(model.modules()).hooks()) > own:
         raise UnsupportedError("a module has a hook")
     return state

@@ -54,7 +54,7 @@ def _build(
     for number, block in enumerate(blueprint.blocks):
         _check_source(blueprint, number)
         layer = decoder[f"layers.{number}"]
-        mixer = build_mixer(layer, block.mixer, ropes)
+        mixer = build_mixer(layer, block, ropes)
         blocks.append(_block(layer, block, mixer))
         caches.append(mixer.cache)
     model = lib.Model(
@@ -63,6 +63,7 @@ def _build(
         blocks=blocks,
         final_norm=decoder.norm(blueprint.final_norm),
         head=head,
+        has_output_stream=blueprint.has_output_stream,
     )
     if unused := weights.keys() - root.used:
         raise UnsupportedError(f"the blocks have no place for {min(unused)}")

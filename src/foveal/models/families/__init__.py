@@ -1,5 +1,6 @@
 """The families that run in C++. Each file maps a config to a blueprint of blocks."""
 
+from foveal.models import converted
 from foveal.models.blueprint import Blueprint
 from foveal.models.config import Config, UnsupportedError, size_in
 from foveal.models.families import (
@@ -57,4 +58,7 @@ def blueprint_of(config: Config) -> Blueprint:
     for field in ("layer_types", "head_dims", "kv_heads"):
         if not isinstance(config.get(field), list) or len(config[field]) != layers:
             raise UnsupportedError(f"the config's {field} are not one for each of {layers} layers")
-    return family.blueprint(config)
+    blueprint = family.blueprint(config)
+    if converted.FIELD in config:
+        return converted.with_converted(blueprint, config[converted.FIELD])
+    return blueprint
