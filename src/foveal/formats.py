@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Format:
     name: str
     version: int
+    earlier: tuple[int, ...] = ()  # The versions that its reader takes as they are.
 
 
 CACHE = Format("foveal-cache", 1)  # What `Cache.save` writes.
@@ -14,8 +15,8 @@ PREFIX = Format("foveal-prefix", 1)  # A segment in the prefix store.
 FORECAST = Format("foveal-forecast", 1)  # What `Forecast.save` writes.
 EXAMPLES = Format("foveal-examples", 1)  # What `ExampleMemory.save` writes.
 EXITS = Format("foveal-exits", 1)  # What `EarlyExit.save` writes.
-CONVERSION = Format("foveal-conversion", 1)  # What `foveal convert` adds to a model.
-TRAINING = Format("foveal-training", 1)  # Its checkpoint.
+CONVERSION = Format("foveal-conversion", 2, (1,))  # What `foveal convert` adds to a model.
+TRAINING = Format("foveal-training", 2, (1,))  # Its checkpoint.
 DRAFTER = Format("foveal-drafter", 1)  # What `Drafter.save` writes.
 DRAFTER_FILE = "drafter.safetensors"  # Its name, which tells a drafter's folder from a model's.
 CONCEPT = Format("foveal-concept", 1)  # What `ConceptDetector.save` writes.

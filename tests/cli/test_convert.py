@@ -12,7 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import foveal
 from foveal.convert import trainer
 from foveal.errors import FovealError
+from foveal.loading.opened import open_model
+from foveal.loading.prepared.model import PreparedModel
 from foveal.tools.check import needles
+from foveal.tools.convert import facts
 from foveal.tools.convert.corpus import Corpus
 
 from helpers.models import SMOL, assert_same, divergence
@@ -31,6 +34,8 @@ SHORT = [
     32,
     "--window",
     8,
+    "--keep",
+    0,
 ]
 
 
@@ -48,6 +53,7 @@ def tokenizer(folder):
 @pytest.fixture
 def convert(run, folder, monkeypatch):
     monkeypatch.setattr(needles, "ANSWER_TOKENS", 2)
+    monkeypatch.setattr(facts, "CONTEXTS", 2)
     Path("a.txt").write_text(TEXT)
 
     def convert(to, *options, model=folder):
@@ -56,10 +62,11 @@ def convert(run, folder, monkeypatch):
     return convert
 
 
-@pytest.mark.parametrize("to", ["linear", "hybrid", "orthros"])
+@pytest.mark.parametrize("to", ["local", "linear", "hybrid", "orthros"])
 def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder, tokenizer, to):
-    report = json.loads(convert(to, "--json", "--weights", "float32").out)
-    assert len(report["losses"]) == 4
+    keep = int(to != "hybrid")
+    report = json.loads(convert(to, "--json", "--weights", "float32", "--keep", keep).out)
+    assert (len(report["losses"]), len(report["kept"])) == (0 if to == "local" else 4, keep)
     ids = Corpus.of(tokenizer, TEXT, 32).test_passages(64)[: report["passages"]]
     model = foveal.load("out", weights="float32")
     for name, own in {
@@ -69,7 +76,7 @@ def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder,
         expected = math.exp(own(ids, labels=ids).loss)
         assert report[name]["perplexity"] == pytest.approx(expected, rel=1e-3)
     if to != "orthros":
-        per_token = 2 * 2 * 2 * 16 * 4
+        per_token = 2 * 2 * 2 * 16 * 2
         assert 0 <= report["control"]["cache_bytes"] - report["after"]["cache_bytes"] < per_token
     assert 0 < divergence(foveal.load("out")(ids).logits, model(ids).logits) < 0.02
 
@@ -77,6 +84,7 @@ def test_the_result_reloads_answers_and_matches_its_report(convert, run, folder,
     ask = ["ask", "b.txt", "-q", "Why?", "--model", "out", "--max-new-tokens", 4, "--json"]
     cold, warm, plain = (json.loads(run(*ask, *more).out) for more in ([], [], ["--no-cache"]))
     assert "| converted attention |" in run(*ask).err[-1]
+    assert isinstance(open_model("out", "rot8")._start, PreparedModel)  # So it needs no torch.
     assert cold["answer"] == warm["answer"] == plain["answer"]
     assert cold["cached_tokens"] == 0 < 500 < warm["cached_tokens"]
 
@@ -120,6 +128,7 @@ def test_an_interrupted_run_resumes_and_a_finished_one_only_reports(convert, fol
     with pytest.raises(FovealError, match="unfinished"):
         foveal.load("out")
     assert "sinks 8, not 3" in convert("linear", "--sinks", 3).err[-1]
+    assert "keep 0, not 1" in convert("linear", "--keep", 1).err[-1]
     config = Path(shutil.copytree(folder, "other"), "config.json")
     config.write_text(config.read_text().replace("10000.0", "50000.0"))
     assert "another model" in convert("linear", model="other").err[-1]
@@ -150,6 +159,7 @@ def test_an_interrupted_run_resumes_and_a_finished_one_only_reports(convert, fol
         (["--length", 1100], "give more text"),
         (["--length", 1300], "window is 1200"),
         (["--window", 30], "teach nothing"),
+        (["--keep", 2], "has 2 layers"),
         (["--softmax-every", 2], "is for --to hybrid"),
         (["--device", "abacus"], "cannot train on 'abacus'"),
         (["--device", "meta"], "cannot train on 'meta'"),
@@ -183,11 +193,10 @@ def test_passages_open_as_the_tokenizer_opens_a_text(tokenizer):
 
 def test_a_pretrained_model_keeps_its_logits_within_the_window(convert, monkeypatch):
     monkeypatch.setattr(needles, "ANSWER_TOKENS", 16)
-    monkeypatch.setattr(needles, "_PLACES", {0.1: "harbour", 0.5: "tower"})
     options = ["--layer-steps", 1, "--logit-steps", 1, "--window", 16, "--report-tokens", 48]
     report = json.loads(convert("linear", "--json", *options, model=SMOL).out)
     assert report["before"]["perplexity"] < report["after"]["perplexity"] < 200
-    assert report["before"]["needles_found"] > report["control"]["needles_found"] == 0
+    assert report["before"]["needles_found"] > report["after"]["needles_found"] == 0
     assert Path("out/model.backbone.safetensors").stat().st_size < 280e6  # Still bfloat16.
     ids = torch.arange(1000, 1024)[None]
     original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

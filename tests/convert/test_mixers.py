@@ -34,7 +34,7 @@ def generate(model, ids, **options):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite", "granitemoe"])
-@pytest.mark.parametrize("form", ["window", "linear", "orthros"])
+@pytest.mark.parametrize("form", ["local", "linear", "orthros"])
 def test_a_window_that_covers_the_text_changes_nothing(family, form):
     original, ids = tiny(family), tokens(33, batch=2)
     converted = Recipe(form, 30, 3).apply(twin(original))
@@ -44,14 +44,14 @@ def test_a_window_that_covers_the_text_changes_nothing(family, form):
 def test_scaled_rope_is_kept():
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
     original, ids = tiny(rope_parameters={**rope, "rope_theta": 1e4}), tokens(33)
-    assert_same(Recipe("window", 33, 0).apply(twin(original))(ids).logits, original(ids).logits)
+    assert_same(Recipe("local", 33, 0).apply(twin(original))(ids).logits, original(ids).logits)
 
 
 def test_a_window_equals_the_stock_model_under_a_mask():
     original, ids = tiny(), tokens(50)
     i, j = torch.arange(50)[:, None], torch.arange(50)
     mask = torch.where((j <= i) & ((i - j < 7) | (j < 2)), 0, -torch.inf)[None, None]
-    converted = Recipe("window", 7, 2).apply(twin(original))
+    converted = Recipe("local", 7, 2).apply(twin(original))
     assert_same(converted(ids).logits, original(ids, attention_mask=mask).logits)
 
 

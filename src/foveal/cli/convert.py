@@ -32,6 +32,7 @@ class _Defaults:
 
 
 _DEFAULTS = {
+    "local": _Defaults(256, 4, 0.0, 0.0),
     "linear": _Defaults(56, 8, 3e-2, 6e-3),
     "hybrid": _Defaults(256, 4, 3e-2, 6e-3),
     "orthros": _Defaults(128, 4, 1e-2, 3e-3),
@@ -40,19 +41,31 @@ _DEFAULTS = {
 
 def convert(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
-    to: Annotated[Literal["linear", "hybrid", "orthros"], typer.Option(help="The new attention.")],
     text: Annotated[
-        str, typer.Option(metavar="FILE", help="What to train on; its last tenth is held out.")
+        str,
+        typer.Option(
+            metavar="FILE", help="What to measure and train on; its last tenth is held out."
+        ),
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The converted model's folder.")
     ],
+    to: Annotated[
+        Literal["local", "linear", "hybrid", "orthros"], typer.Option(help="The new attention.")
+    ] = "local",
+    keep: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="Layers that stay as they are.  [default: the fewest that keep recall]"
+        ),
+    ] = None,
     window: Annotated[
         int | None,
-        typer.Option(min=1, help="Recent tokens attended exactly.  [default: 56, 256 or 128]"),
+        typer.Option(min=1, help="Recent tokens attended exactly.  [default: 256, 56, 256 or 128]"),
     ] = None,
     sinks: Annotated[
-        int | None, typer.Option(min=0, help="First tokens kept for good.  [default: 8, 4 or 4]")
+        int | None,
+        typer.Option(min=0, help="First tokens kept for good.  [default: 8 for linear, else 4]"),
     ] = None,
     softmax_every: Annotated[
         int | None,
@@ -72,7 +85,7 @@ def convert(
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
     device: Annotated[str, typer.Option(help="Where to train, such as cuda.")] = "cpu",
     report_tokens: Annotated[
-        int, typer.Option(min=8, help="Tokens of held-out text in the report's contexts.")
+        int, typer.Option(min=8, help="Tokens in each context that measures recall.")
     ] = 2048,
     weights: options.Weights = DEFAULT_WEIGHTS,
     exclude: options.Exclude = None,
@@ -80,7 +93,7 @@ def convert(
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Distil a model into cheaper attention, and report what that cost.
+    """Give most of a model's layers cheaper attention, and report what that cost.
 
     Run the same command again to resume.
     """
@@ -97,27 +110,30 @@ def convert(
         from foveal.convert.trainer import Schedule
         from foveal.loading.checkpoint import Checkpoint
         from foveal.tools.convert.comparison import compare
-        from foveal.tools.convert.run import Conversion
+        from foveal.tools.convert.run import Conversion, Measuring
 
     usual, place = _DEFAULTS[to], _device(device)
     every = softmax_every or (4 if to == "hybrid" else 1)
     recipe = Recipe(to, window or usual.window, usual.sinks if sinks is None else sinks, every)
     rates = rate * usual.layer_rate, rate * usual.logit_rate
-    schedule = Schedule(layer_steps, logit_steps, *rates, length, batch_size, transfer, seed)
+    steps = (0, 0) if to == "local" else (layer_steps, logit_steps)
+    measuring = Measuring(keep, report_tokens, weights)
+    schedule = Schedule(*steps, *rates, length, batch_size, transfer, seed)
     with Step(f"Opening {model}"):
         if (checkpoint := Checkpoint(model)).is_gguf:
             raise FovealError(f"{model} is a GGUF model; convert the original transformers model")
-        conversion = Conversion(checkpoint, recipe, schedule, content, output)
+        conversion = Conversion(checkpoint, recipe, schedule, measuring, content, output)
     try:
         with Step(f"Converting {model}"):
             _train(conversion, place)
             note(f"Saved in {output}. Now measuring it.")
-            report = compare(conversion, report_tokens, weights)
+            report = compare(conversion)
     except KeyboardInterrupt:
         note("Stopped. Run the same command to go on from the last checkpoint.")
         raise
     if as_json:
-        run = {"model": model, "output": str(output), "weights": weights, **asdict(recipe)}
+        run = {"model": model, "output": str(output), "weights": weights}
+        run |= asdict(conversion.recipe)
         training = {**asdict(schedule), "losses": conversion.losses}
         print(json.dumps({**run, **training, **asdict(report), "verdicts": report.verdicts}))
     else:
@@ -148,6 +164,7 @@ def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None
     schedule, recipe, losses = conversion.schedule, conversion.recipe, conversion.losses
     tokens = schedule.steps * schedule.batch_size * schedule.length
     print(printable(f"{conversion.source.name} to {recipe.form}, trained on {tokens} tokens"))
+    print(f"Layers that stay as they were: {', '.join(map(str, recipe.kept)) or 'none'}")
     stages = {
         "Layers' relative error": losses[: schedule.layer_steps],
         "KL from the original": losses[schedule.layer_steps :],
@@ -170,5 +187,4 @@ def _print(conversion: "Conversion", weights: str, report: "Comparison") -> None
             ["decoding, tokens/s", *(f"{m.decode_tokens_per_second:.1f}" for m in models)],
         ],
     )
-    print("The original's index holds 16-bit rows and codes; the other caches hold float32.")
     print(*report.verdicts, sep="\n")

@@ -1,6 +1,7 @@
 """The forms that a model can be converted to, and saving and restoring a converted model."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +22,7 @@ CHECKPOINT = "training.safetensors"  # Exists only until the training ends.
 # instead of opening it as the model it was before.
 BACKBONE = "backbone"
 
-Form = Literal["linear", "hybrid", "orthros", "window"]
+Form = Literal["local", "linear", "hybrid", "orthros"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Recipe:
     window: int
     sinks: int
     softmax_every: int = 1  # In a hybrid, every nth layer keeps softmax attention.
+    kept: Sequence[int] = ()  # The layers that still attend to every token.
 
     def apply(self, model: PreTrainedModel) -> PreTrainedModel:
         """Gives the model untrained layers of this form, around its own projections."""
@@ -41,18 +43,26 @@ class Recipe:
         from foveal.nn.orthros import OrthrosAttention
 
         heads, window, sinks = heads_of(model), self.window, self.sinks
+        if wrong := set(self.kept) - set(range(len(heads))):
+            raise FovealError(f"layer {min(wrong)} is not among the model's {len(heads)}")
         layers: list[CausalLayer]
         if self.form == "hybrid":
             layers = hybrid_layers(heads, window=window, sinks=sinks, every=self.softmax_every)
-            for layer in layers:
-                if isinstance(layer, GatedDeltaNet):
-                    # It goes unused, so `warn_of_missing_components` should report it.
-                    layer.heads.rotary = None
         else:
-            kind = {"linear": LinearizedAttention, "orthros": OrthrosAttention, "window": Attention}
+            kind = {"linear": LinearizedAttention, "orthros": OrthrosAttention, "local": Attention}
             layers = [kind[self.form](each, window=window, sinks=sinks) for each in heads]
+        whole = OrthrosAttention if self.form == "orthros" else Attention
+        for number in self.kept:
+            layers[number] = whole(heads[number], window=None)
+        for layer in layers:
+            if isinstance(layer, GatedDeltaNet):
+                # It goes unused, so `warn_of_missing_components` should report it.
+                layer.heads.rotary = None
         install(model, [layer.to(model.device) for layer in layers])
-        setattr(model.config, CONVERSION_MARK, asdict(self))
+        mark = asdict(self) | {"kept": list(self.kept)}
+        if not self.kept:  # As in version 1, whose saved caches name the mark.
+            del mark["kept"]
+        setattr(model.config, CONVERSION_MARK, mark)
         return model
 
 

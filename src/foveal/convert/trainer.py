@@ -71,15 +71,15 @@ class Trainer:
             self.student = make_student(teacher, recipe, self._batch(0))
         warn_of_missing_components(teacher, self.student)
         self._parameters = {k: x for k, x in learned(self.student).items() if x.requires_grad}
-        if not self._parameters:
-            raise FovealError(
-                "a hybrid keeps softmax in its first layer, and this model has no other"
-            )
+        if schedule.steps and not self._parameters:
+            raise FovealError("no layer is left to train, as all keep softmax; use --to local")
         groups = [
             {"params": [p], "share": _rate_share(p) if ".heads." in name else 1.0}
             for name, p in self._parameters.items()
         ]
-        self._optimiser = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
+        self._optimiser = torch.optim.Adam(
+            groups or [{"params": []}], betas=(0.9, 0.95), fused=True
+        )
         self.losses: list[float] = []  # One for each step so far.
 
     def run(self, checkpoint: Path, settings: dict[str, Any]) -> Iterator[tuple[Stage, float]]:

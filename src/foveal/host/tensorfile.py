@@ -234,7 +234,7 @@ def _read_manifest(path: Path, form: Format, metadata: dict[str, str]) -> dict[s
     if metadata.get("format") != form.name:
         raise FovealError(f"{path} is not a {form.name} file, or its header is damaged")
     version, manifest = metadata.get("version", ""), metadata.get("manifest", "")
-    if version != str(form.version):
+    if version not in map(str, (form.version, *form.earlier)):
         if not (version.isdecimal() and len(version) < 9 and int(version) > form.version):
             raise DamagedFileError(path, "it has no valid format version")
         raise FovealError(

@@ -16,7 +16,6 @@ from foveal.errors import FovealError
 from foveal.nn.attention import banded, check_window, dense
 from foveal.nn.causal import CausalLayer, Packing, Span, State, Tensors, check_state, take
 from foveal.nn.heads import Heads
-from foveal.ops.checks import check_count
 
 
 class _Affine(nn.Module):
@@ -32,12 +31,12 @@ class _Affine(nn.Module):
 class OrthrosAttention(CausalLayer):
     """Calling it advances the base stream, and `read` then serves the output stream.
 
-    The state keeps every key and value: Orthros saves time, not memory.
+    The state keeps every key and value: Orthros saves time, not memory. With no `window`, the
+    base stream sees them all too.
     """
 
-    def __init__(self, heads: Heads, *, window: int = 128, sinks: int = 0) -> None:
+    def __init__(self, heads: Heads, *, window: int | None = 128, sinks: int = 0) -> None:
         super().__init__()
-        check_count("window", window, 1)
         check_window(window, sinks)
         self.heads, self.window, self.sinks = heads, window, sinks
         self.base, self.output = _Affine(heads), _Affine(heads)
@@ -52,7 +51,10 @@ class OrthrosAttention(CausalLayer):
             origins = k.shape[2] - span.length - positions[:, :1]
             columns = origins + torch.arange(self.sinks, device=x.device)
             first = take(k, columns), take(v, columns)
-        y = banded(q, k, v, span, heads.scale, self.window, first)
+        if self.window is None:
+            y = dense(q, k, v, span, heads.scale)
+        else:
+            y = banded(q, k, v, span, heads.scale, self.window, first)
         return heads.merge(y), {"keys": span.latest(k), "values": span.latest(v)}
 
     def read(self, x: Tensor, state: State, *, mask: Tensor | None = None) -> Tensor:

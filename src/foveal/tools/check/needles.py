@@ -1,6 +1,7 @@
 """Facts planted in a text, and questions that only a model that finds them can answer."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foveal.documents.document import Document
@@ -16,31 +17,47 @@ _PLACES = {0.1: "harbour", 0.3: "library", 0.5: "orchard", 0.7: "tower", 0.9: "b
 
 
 @dataclass(frozen=True)
+class Fact:
+    depth: float  # The share of the text that comes before it.
+    statement: str
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True)
 class Needle:
     depth: float
     code: str
     prompt: list[int]
 
 
-def plant(tokenizer: Tokenizer, document: Document) -> tuple[list[int], list[Needle]]:
-    """Returns the tokens that all the needles' prompts begin with, and the needles."""
+def _codes() -> list[Fact]:
     numbers = random.Random(0).sample(range(1000, 10000), len(_PLACES))
-    codes = dict(zip(_PLACES, map(str, numbers), strict=True))
-    text = document.text
-    for depth, place in reversed(_PLACES.items()):
-        at = int(depth * len(document.text))
+    topics = {depth: f"secret code of the {place}" for depth, place in _PLACES.items()}
+    return [
+        Fact(depth, f"The {topic} is {code}.", f"What is the {topic}?", str(code))
+        for (depth, topic), code in zip(topics.items(), numbers, strict=True)
+    ]
+
+
+def plant(
+    tokenizer: Tokenizer, document: Document, facts: Sequence[Fact] = ()
+) -> tuple[list[int], list[Needle]]:
+    """Returns the tokens that all the needles' prompts begin with, and the needles.
+
+    facts: by rising depth. The default is five secret codes.
+    """
+    text, facts = document.text, facts or _codes()
+    for fact in reversed(facts):
+        at = int(fact.depth * len(document.text))
         at = max(text.rfind("\n", max(at - 200, 0), at), 0) or at  # Between lines, if one is near.
-        text = f"{text[:at]}\n\nThe secret code of the {place} is {codes[depth]}.\n\n{text[at:]}"
+        text = f"{text[:at]}\n\n{fact.statement}\n\n{text[at:]}"
     planted = [Document(document.name, text)]
     needles = [
-        Needle(
-            depth,
-            codes[depth],
-            build_prompt(tokenizer, planted, f"What is the secret code of the {place}?"),
-        )
-        for depth, place in _PLACES.items()
+        Needle(fact.depth, fact.answer, build_prompt(tokenizer, planted, fact.question))
+        for fact in facts
     ]
-    first = needles[0].prompt
+    first = needles[0].prompt[:-1]
     return first[: min(common_prefix(first, needle.prompt) for needle in needles)], needles
 
 
@@ -49,10 +66,12 @@ def fitted(
     tokenizer: Tokenizer,
     context_length: int | None,
     max_tokens: int | None = None,
+    facts: Sequence[Fact] = (),
 ) -> tuple[Document, str | None]:
     """Cuts a text so that the needles and their answers fit. Returns as `shortened` does."""
     if context_length is not None:
-        frame = max(len(n.prompt) for n in plant(tokenizer, Document(document.name, "."))[1])
+        needles = plant(tokenizer, Document(document.name, "."), facts)[1]
+        frame = max(len(needle.prompt) for needle in needles)
         room = context_length - frame - 2 * ANSWER_TOKENS  # Twice, as planting can split tokens.
         if room < 1:
             raise FovealError(

@@ -35,6 +35,11 @@ class Corpus:
         opening = torch.tensor(first if first == [tokenizer.bos_token_id] else [], dtype=torch.long)
         return cls(_passages(ids[:-held], opening, length), ids[-held:], opening)
 
+    @property
+    def training_ids(self) -> list[int]:
+        """The passages' text, in one piece."""
+        return self.training[:, len(self.opening) :].flatten().tolist()
+
     def test_passages(self, length: int) -> Tensor:
         """[count, length], or one shorter passage if that is all there is."""
         return _passages(self.held_out, self.opening, min(length, len(self.held_out)))

@@ -2,16 +2,18 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from foveal.convert import converted
 from foveal.convert.converted import CHECKPOINT, Recipe
+from foveal.convert.plain_attention import check_plain_attention
 from foveal.convert.trainer import Schedule, Stage, Trainer
 from foveal.documents.document import Document
 from foveal.errors import FovealError
@@ -20,25 +22,49 @@ from foveal.hf.identity import fingerprint, identify
 from foveal.hf.tokenizer import wrap_tokenizer
 from foveal.host.tensorfile import DRAFT_PREFIX
 from foveal.loading.checkpoint import Checkpoint
+from foveal.loading.opened import open_model
 from foveal.ops import tensorfile
 from foveal.tools.check.needles import fitted
+from foveal.tools.convert.choosing import Chooser
 from foveal.tools.convert.corpus import Corpus
 from foveal.tools.lock import RunLock
 
 _DRAFT_FILE = re.compile(rf"{re.escape(DRAFT_PREFIX)}\w{{6,8}}")
 
 
+@dataclass(frozen=True)
+class Measuring:
+    """How the original is measured, to choose the layers that stay and for the report."""
+
+    keep: int | None  # How many stay. None is the fewest that keep recall.
+    tokens: int  # In each context.
+    weights: str
+
+
 class Conversion:
-    """Making it checks the settings and the folder. `train` resumes from a checkpoint there."""
+    """Making it checks the settings and the folder. `train` resumes from a checkpoint there.
+
+    It also sets the recipe's `kept`: to that of an earlier run in the folder, or by measuring.
+    """
 
     def __init__(
-        self, source: Checkpoint, recipe: Recipe, schedule: Schedule, text: str, folder: Path
+        self,
+        source: Checkpoint,
+        recipe: Recipe,
+        schedule: Schedule,
+        measuring: Measuring,
+        text: str,
+        folder: Path,
     ) -> None:
         self.source, self.recipe, self.schedule, self.folder = source, recipe, schedule, folder
+        self.measuring = measuring
         if is_converted(source.config):
             raise FovealError(f"{source.name} is already converted; give the original model")
+        layers = getattr(source.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+        if measuring.keep and measuring.keep >= layers:
+            raise FovealError(f"the model has {layers} layers; give a smaller --keep")
         reach = recipe.window + recipe.sinks
-        if recipe.form != "hybrid" and schedule.length <= reach:
+        if recipe.form in ("linear", "orthros") and schedule.length <= reach:
             raise FovealError(
                 f"the window and sinks cover {reach} tokens, so passages of {schedule.length} "
                 f"teach nothing; give a larger --length"
@@ -53,6 +79,7 @@ class Conversion:
         source.limits.check_prompt(largest_ids)
         checksum = tensorfile.checksum(torch.cat([*self.corpus.training, self.corpus.held_out]))
         self._settings = {**asdict(recipe), **asdict(schedule), "text": checksum}
+        del self._settings["kept"]  # Until it is known.
         self._check_folder()
         self.losses: list[float] = []
 
@@ -62,7 +89,7 @@ class Conversion:
         self._settings["model"] = fingerprint(identify(teacher, 0, None), teacher.config)
         checkpoint = self.folder / CHECKPOINT
         with self._locked():
-            self._check_folder()
+            self._choose_kept(teacher, self._check_folder())
             for path in filter(_is_unfinished, self.folder.iterdir()):
                 with suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -82,6 +109,18 @@ class Conversion:
                     yield len(self.losses), stage, loss
                 self._save(trainer)
             checkpoint.unlink(missing_ok=True)
+
+    def _choose_kept(self, teacher: PreTrainedModel, earlier: dict[str, Any] | None) -> None:
+        kept: Sequence[int] = earlier.get("kept", ()) if earlier else ()
+        if earlier is None and self.measuring.keep != 0:
+            check_plain_attention(teacher)  # A refusal should not wait for the measuring.
+            opened, ids = (
+                open_model(self.source.name, self.measuring.weights),
+                self.corpus.training_ids,
+            )
+            chooser = Chooser(opened, self.recipe, ids, self.measuring.tokens)
+            kept = chooser.choose(self.measuring.keep)
+        self.recipe, self._settings["kept"] = replace(self.recipe, kept=kept), list(kept)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -123,10 +162,14 @@ class Conversion:
             raise FovealError(f"cannot use the folder {self.folder}: {error.strerror}") from error
         return None
 
-    def _check_folder(self) -> None:
-        earlier = self._settings_in_folder() or self._settings
-        for key, ours in self._settings.items():
-            theirs = earlier.get(key)
+    def _check_folder(self) -> dict[str, Any] | None:
+        """Returns the settings of an earlier run, if there was one."""
+        if (earlier := self._settings_in_folder()) is None:
+            return None
+        count = len(earlier.get("kept", ()))
+        keep = count if self.measuring.keep is None else self.measuring.keep
+        for key, ours in (self._settings | {"keep": keep}).items():
+            theirs = count if key == "keep" else earlier.get(key)
             if theirs != ours:
                 hashed = key in ("text", "model")
                 change = f"another {key}" if hashed else f"{key} {theirs}, not {ours}"
@@ -134,6 +177,7 @@ class Conversion:
                     f"{self.folder} holds a conversion with {change}; repeat its command to go on, "
                     f"or give another folder"
                 )
+        return earlier
 
 
 def _is_unfinished(path: Path) -> bool:

@@ -1,0 +1,108 @@
+"""Finds the layers that retrieve distant facts, so that a conversion can leave them as they are."""
+
+import warnings
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from foveal.convert.converted import Recipe
+from foveal.errors import FovealError
+from foveal.loading.opened import OpenedModel
+from foveal.models import converted
+from foveal.models.base import Floats, Span
+from foveal.models.native import NativeModel
+from foveal.progress import Step
+from foveal.settings import DEFAULT_THRESHOLD
+from foveal.tools.convert.facts import CHOOSING, Trial, make_trials, recall
+from foveal.tools.harness import Harness
+
+_ENOUGH = 0.95  # Of as many facts as the original finds.
+_DROPPED = 4  # Each round of the ranking drops one layer in so many.
+
+
+class Chooser:
+    """Measures untrained windows in place of some layers, on facts planted in `ids`."""
+
+    def __init__(
+        self, opened: OpenedModel, recipe: Recipe, ids: Sequence[int], tokens: int
+    ) -> None:
+        self._opened, self._recipe = opened, recipe
+        self._model, self._settings = opened.load(DEFAULT_THRESHOLD)
+        self._trials = make_trials(opened, ids, tokens, CHOOSING)
+
+    def choose(self, count: int | None) -> tuple[int, ...]:
+        """The `count` layers that matter most, or else the fewest that keep recall."""
+        if not isinstance(self._model, NativeModel):
+            if count is not None:
+                raise FovealError("--keep needs a model that runs natively; give --keep 0")
+            warnings.warn("keeping no layer, as the model does not run natively", stacklevel=1)
+            return ()
+        if count is not None:
+            return tuple(sorted(self.ranking()[:count]))
+        layers = range(self._opened.num_layers)
+        if not (wanted := _ENOUGH * self.found(layers)):
+            warnings.warn("keeping no layer, as the model finds no planted fact", stacklevel=1)
+            return ()
+        ranking = self.ranking()
+        count = bisect_left(layers[:-1], True, key=lambda n: self.found(ranking[:n]) >= wanted)
+        return tuple(sorted(ranking[:count]))
+
+    def harness(self, kept: Collection[int]) -> Harness:
+        return Harness(self._opened, self._keeping(kept), self._settings)
+
+    def found(self, kept: Collection[int]) -> int:
+        with Step(f"Trying {len(kept)} layers with the index"):
+            return sum(recall(self.harness(kept), self._trials))
+
+    def ranking(self) -> list[int]:
+        """All layers, from the most needed. Layers stand in for each other, so it goes in rounds.
+
+        To be quick, only the questions and answers pass through windows: the text is read once.
+        """
+        kept = list(range(self._opened.num_layers))
+        dropped: list[int] = []
+        trial, harness = self._trials[0], self.harness(kept)
+        with Step("Ranking the layers", _ranking_passes(len(kept)), "passes") as step:
+            harness.prefill(trial.context)
+            expected = self._predictions(harness, trial, kept)
+            chances = np.exp(expected)
+            while len(kept) > 1:
+                divergences = {}
+                for layer in kept:
+                    own = self._predictions(harness, trial, set(kept) - {layer})
+                    divergences[layer] = float((chances * (expected - own)).sum())
+                    step.advance()
+                kept.sort(key=divergences.__getitem__, reverse=True)
+                left = _left_of(len(kept))
+                kept, dropped = kept[:left], kept[left:] + dropped
+        return kept + dropped
+
+    def _predictions(self, harness: Harness, trial: Trial, kept: Collection[int]) -> Floats:
+        """Log-probabilities, [tokens, vocab_size], along each fact as the answer to its question."""
+        model, rows = self._keeping(kept), []
+        with harness.sequence() as sequence:
+            for fact, needle in zip(trial.facts, trial.needles, strict=True):
+                answer = self._opened.tokenizer.encode(fact.statement)
+                tokens = [*needle.prompt[len(trial.context) :], *answer[:-1]]
+                rows.append(model.forward([Span(tokens, sequence.cache, len(answer))]))
+                sequence.cache.truncate(len(trial.context))
+        logits: Floats = np.concatenate(rows)
+        logits -= logits.max(1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+        return logits
+
+    def _keeping(self, kept: Collection[int]) -> NativeModel:
+        assert isinstance(self._model, NativeModel)
+        whole = converted.ConvertedLayer(kind="softmax", window=None, first_tokens=0)
+        local = whole | {"window": self._recipe.window, "first_tokens": self._recipe.sinks}
+        layers = [whole if n in kept else local for n in range(self._opened.num_layers)]
+        return self._model.with_layers(layers)
+
+
+def _left_of(count: int) -> int:
+    return count - max(count // _DROPPED, 1)
+
+
+def _ranking_passes(count: int) -> int:
+    return count + _ranking_passes(_left_of(count)) if count > 1 else 0
