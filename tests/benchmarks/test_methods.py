@@ -17,6 +17,7 @@ from foveal.loading.weights import load_plain
 from helpers.gguf_files import GgufFile, varied
 from helpers.models import SMOL
 from helpers.scripts import numbers, row, rows, scripts_in
+from helpers.text import prose
 from helpers.words import small_bpe
 
 pytestmark = [
@@ -93,6 +94,17 @@ def test_sources(run):
     out = run(f"sources pages --model {SMOL} --set tuning --questions 1 --new-tokens 24")
     assert re.search(r"[12] of 2 answers are right.*\n.*first source is the page: [12],", out)
     assert "with them" in run(f"sources cost --model {SMOL} --tokens 99 --new-tokens 3 --rounds 1")
+
+
+def test_kept_layers(run, small_folder, tmp_path):
+    (tmp_path / "a.txt").write_text(prose(6000))
+    common = f"--model {small_folder} --results kept.json"
+    run(f"kept_layers quality {common} --text a.txt --counts 0 --tokens 64 --contexts 1 --window 8")
+    out = run(f"kept_layers speed {common} --tokens 900 --rounds 1 --plot kept.png")
+    local, whole = map(numbers, out.splitlines()[-2:])
+    assert (local[0], whole[0]) == (0, 2)
+    assert local[4] < 900 * 2 * KEYS_AND_VALUES / 1e6 < whole[4]
+    assert (tmp_path / "kept.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_converted(run, small_folder, tmp_path):

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import foveal
 from foveal.convert import trainer
 from foveal.errors import FovealError
+from foveal.formats import Format
 from foveal.loading.opened import open_model
 from foveal.loading.prepared.model import PreparedModel
 from foveal.tools.check import needles
@@ -176,6 +177,24 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(convert, options, message):
     assert len(result.err) == 1
     assert message in result.err[0]
     assert [path.name for path in Path().iterdir()] == ["a.txt"]
+
+
+def test_a_checkpoint_of_version_1_resumes_with_no_layer_kept(convert, run, folder, monkeypatch):
+    whole = json.loads(convert("linear", "--json", "-o", "whole").out)
+    save = trainer.Trainer.save
+
+    def as_version_1(self, path, settings):
+        save(self, path, {key: value for key, value in settings.items() if key != "kept"})
+        if self.losses:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "TRAINING", Format("foveal-training", 1))
+        patch.setattr(trainer.Trainer, "save", as_version_1)
+        assert convert("linear").code == 130
+    command = "convert", folder, "--to", "linear", "--text", "a.txt", "-o", "out", "--json"
+    resumed = json.loads(run(*command, *SHORT[:-2]).out)  # Without --keep.
+    assert (resumed["kept"], resumed["losses"]) == ([], whole["losses"])
 
 
 def test_passages_open_as_the_tokenizer_opens_a_text(tokenizer):

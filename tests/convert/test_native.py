@@ -9,6 +9,7 @@ import torch
 import foveal
 from foveal.convert.converted import Recipe, learned
 from foveal.convert.mixers import layers_of, twin
+from foveal.convert.virtual_heads import add_virtual_heads, fold_virtual_heads
 from foveal.formats import PREFIX
 from foveal.hf.native.export import why_not_native
 from foveal.host import tensorfile
@@ -16,6 +17,7 @@ from foveal.loading.weights import make_fast
 from foveal.models.base import Span
 from foveal.models.converted import ConvertedLayer
 
+from helpers.layers import shaken
 from helpers.models import assert_same, divergence, tiny, tokens
 from helpers.native import exact_cache, logits_in_chunks, native
 
@@ -126,6 +128,16 @@ def test_windows_on_the_originals_weights_equal_the_conversion_and_have_a_key_of
     expected = logits_in_chunks(model, ids, [50])
     assert torch.equal(logits_in_chunks(local, ids, [50], whole.new_cache()), expected)
     assert local.fingerprint != whole.fingerprint
+
+
+def test_virtual_heads_are_native_once_folded():
+    unfolded, ids = add_virtual_heads(tiny()), text(50)
+    for layer in layers_of(unfolded):
+        shaken(layer, 0.1).float()
+    model = native(foveal.enable(fold_virtual_heads(unfolded)))
+    logits = logits_in_chunks(model, ids, [49, 50], exact_cache(model))
+    assert_same(logits, unfolded(torch.tensor([ids])).logits[0])
+    assert "not by `foveal convert`" in why_not_native(foveal.enable(unfolded))
 
 
 def test_a_layer_that_the_blocks_lack_is_named():

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from foveal.convert.converted import Recipe
 from foveal.errors import FovealError
 from foveal.loading.opened import OpenedModel
-from foveal.models import converted
 from foveal.models.base import Floats, Span
+from foveal.models.converted import ConvertedLayer
 from foveal.models.native import NativeModel
 from foveal.progress import Step
 from foveal.settings import DEFAULT_THRESHOLD
@@ -21,48 +20,60 @@ _ENOUGH = 0.95  # Of as many facts as the original finds.
 _DROPPED = 4  # Each round of the ranking drops one layer in so many.
 
 
-class Chooser:
-    """Measures untrained windows in place of some layers, on facts planted in `ids`."""
+class Windows:
+    """The original, with untrained windows in all layers but some. All share its weights."""
 
-    def __init__(
-        self, opened: OpenedModel, recipe: Recipe, ids: Sequence[int], tokens: int
-    ) -> None:
-        self._opened, self._recipe = opened, recipe
+    def __init__(self, opened: OpenedModel, window: int, sinks: int) -> None:
+        self.opened = opened
         self._model, self._settings = opened.load(DEFAULT_THRESHOLD)
-        self._trials = make_trials(opened, ids, tokens, CHOOSING)
+        self.is_native = isinstance(self._model, NativeModel)  # If not, it is of no use.
+        self._local = ConvertedLayer(kind="softmax", window=window, first_tokens=sinks)
 
-    def choose(self, count: int | None) -> tuple[int, ...]:
+    def model(self, kept: Collection[int]) -> NativeModel:
+        assert isinstance(self._model, NativeModel)
+        whole = ConvertedLayer(kind="softmax", window=None, first_tokens=0)
+        layers = range(self.opened.num_layers)
+        return self._model.with_layers([whole if n in kept else self._local for n in layers])
+
+    def harness(self, kept: Collection[int]) -> Harness:
+        return Harness(self.opened, self.model(kept), self._settings)
+
+
+class Chooser:
+    """Measures on facts that it plants in the text `ids`, in contexts of `tokens`."""
+
+    def __init__(self, windows: Windows, ids: Sequence[int], tokens: int) -> None:
+        self._windows, self._layers = windows, range(windows.opened.num_layers)
+        self._trials = make_trials(windows.opened, ids, tokens, CHOOSING)
+
+    def choose(self, count: int | None) -> list[int]:
         """The `count` layers that matter most, or else the fewest that keep recall."""
-        if not isinstance(self._model, NativeModel):
+        if not self._windows.is_native:
             if count is not None:
                 raise FovealError("--keep needs a model that runs natively; give --keep 0")
             warnings.warn("keeping no layer, as the model does not run natively", stacklevel=1)
-            return ()
+            return []
         if count is not None:
-            return tuple(sorted(self.ranking()[:count]))
-        layers = range(self._opened.num_layers)
-        if not (wanted := _ENOUGH * self.found(layers)):
+            return sorted(self.ranking()[:count])
+        if not (wanted := _ENOUGH * self._found(self._layers)):
             warnings.warn("keeping no layer, as the model finds no planted fact", stacklevel=1)
-            return ()
-        ranking = self.ranking()
-        count = bisect_left(layers[:-1], True, key=lambda n: self.found(ranking[:n]) >= wanted)
-        return tuple(sorted(ranking[:count]))
+            return []
+        ranking, counts = self.ranking(), self._layers[:-1]
+        count = bisect_left(counts, True, key=lambda n: self._found(ranking[:n]) >= wanted)
+        return sorted(ranking[:count])
 
-    def harness(self, kept: Collection[int]) -> Harness:
-        return Harness(self._opened, self._keeping(kept), self._settings)
-
-    def found(self, kept: Collection[int]) -> int:
+    def _found(self, kept: Collection[int]) -> int:
         with Step(f"Trying {len(kept)} layers with the index"):
-            return sum(recall(self.harness(kept), self._trials))
+            return sum(recall(self._windows.harness(kept), self._trials))
 
     def ranking(self) -> list[int]:
         """All layers, from the most needed. Layers stand in for each other, so it goes in rounds.
 
         To be quick, only the questions and answers pass through windows: the text is read once.
         """
-        kept = list(range(self._opened.num_layers))
+        kept = list(self._layers)
         dropped: list[int] = []
-        trial, harness = self._trials[0], self.harness(kept)
+        trial, harness = self._trials[0], self._windows.harness(kept)
         with Step("Ranking the layers", _ranking_passes(len(kept)), "passes") as step:
             harness.prefill(trial.context)
             expected = self._predictions(harness, trial, kept)
@@ -79,11 +90,11 @@ class Chooser:
         return kept + dropped
 
     def _predictions(self, harness: Harness, trial: Trial, kept: Collection[int]) -> Floats:
-        """Log-probabilities, [tokens, vocab_size], along each fact as the answer to its question."""
-        model, rows = self._keeping(kept), []
+        """Log-probabilities, [tokens, vocab_size], along each fact as its question's answer."""
+        model, rows = self._windows.model(kept), []
         with harness.sequence() as sequence:
             for fact, needle in zip(trial.facts, trial.needles, strict=True):
-                answer = self._opened.tokenizer.encode(fact.statement)
+                answer = self._windows.opened.tokenizer.encode(fact.statement)
                 tokens = [*needle.prompt[len(trial.context) :], *answer[:-1]]
                 rows.append(model.forward([Span(tokens, sequence.cache, len(answer))]))
                 sequence.cache.truncate(len(trial.context))
@@ -91,13 +102,6 @@ class Chooser:
         logits -= logits.max(1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(1, keepdims=True))
         return logits
-
-    def _keeping(self, kept: Collection[int]) -> NativeModel:
-        assert isinstance(self._model, NativeModel)
-        whole = converted.ConvertedLayer(kind="softmax", window=None, first_tokens=0)
-        local = whole | {"window": self._recipe.window, "first_tokens": self._recipe.sinks}
-        layers = [whole if n in kept else local for n in range(self._opened.num_layers)]
-        return self._model.with_layers(layers)
 
 
 def _left_of(count: int) -> int:

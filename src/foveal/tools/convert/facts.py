@@ -94,12 +94,16 @@ class Trial:
 
 
 def make_trials(
-    opened: OpenedModel, ids: Sequence[int], tokens: int, kinds: Sequence[Kind]
+    opened: OpenedModel,
+    ids: Sequence[int],
+    tokens: int,
+    kinds: Sequence[Kind],
+    contexts: int | None = None,
 ) -> list[Trial]:
     """Plants facts in successive pieces of a text, which repeat if it is short."""
     tokenizer, trials = opened.tokenizer, []
     tokens = min(tokens, len(ids), opened.context_length or tokens)
-    for number in range(CONTEXTS):
+    for number in range(contexts or CONTEXTS):
         start = number % (len(ids) // tokens) * tokens
         text = Document("text", tokenizer.decode(list(ids[start : start + tokens])))
         count = min(max(tokens // _TOKENS_PER_FACT, 1), _MAX_FACTS)

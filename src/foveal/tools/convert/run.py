@@ -25,7 +25,7 @@ from foveal.loading.checkpoint import Checkpoint
 from foveal.loading.opened import open_model
 from foveal.ops import tensorfile
 from foveal.tools.check.needles import fitted
-from foveal.tools.convert.choosing import Chooser
+from foveal.tools.convert.choosing import Chooser, Windows
 from foveal.tools.convert.corpus import Corpus
 from foveal.tools.lock import RunLock
 
@@ -114,11 +114,9 @@ class Conversion:
         kept: Sequence[int] = earlier.get("kept", ()) if earlier else ()
         if earlier is None and self.measuring.keep != 0:
             check_plain_attention(teacher)  # A refusal should not wait for the measuring.
-            opened, ids = (
-                open_model(self.source.name, self.measuring.weights),
-                self.corpus.training_ids,
-            )
-            chooser = Chooser(opened, self.recipe, ids, self.measuring.tokens)
+            opened = open_model(self.source.name, self.measuring.weights)
+            windows = Windows(opened, self.recipe.window, self.recipe.sinks)
+            chooser = Chooser(windows, self.corpus.training_ids, self.measuring.tokens)
             kept = chooser.choose(self.measuring.keep)
         self.recipe, self._settings["kept"] = replace(self.recipe, kept=kept), list(kept)
 
