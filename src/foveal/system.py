@@ -1,11 +1,13 @@
 """What differs between Linux, macOS and Windows. native/system.h does the same for the kernels."""
 
 import errno
+import io
 import mmap
 import os
 import stat
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 # Windows neither renames, replaces nor removes a file that is open or mapped, nor its folder.
@@ -13,6 +15,7 @@ MOVES_OPEN_FILES = sys.platform != "win32"
 
 _WINDOWS_DESCRIPTORS = 8192  # The C runtime's limit.
 _WINDOWS_OUT_OF_MEMORY = (8, 1450, 1455)  # Of memory, of resources and of the paging file.
+_WINDOWS_ESCAPES = 4  # ENABLE_VIRTUAL_TERMINAL_PROCESSING
 _KILLED = 137  # What a shell reports for a process that the system has ended.
 
 
@@ -111,18 +114,22 @@ def limit_memory(size: int) -> None:
         limit = size if hard == resource.RLIM_INFINITY else min(size, hard)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     else:
-        import threading
-
-        threading.Thread(target=_end_beyond, args=(size,), daemon=True).start()
+        _watch_memory(size)
 
 
-def _end_beyond(size: int) -> None:
+def _watch_memory(size: int) -> None:
+    import threading
+
     import psutil
 
     process = psutil.Process()
-    while process.memory_info().rss <= size:
-        time.sleep(0.02)
-    os._exit(_KILLED)
+
+    def watch() -> None:
+        while process.memory_info().rss <= size:
+            time.sleep(0.02)
+        os._exit(_KILLED)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def crashed(returncode: int) -> bool:
@@ -139,12 +146,20 @@ def stderr_has_room() -> bool:
     return bool(select.select([], [sys.stderr], [], 0)[1])
 
 
-def write_utf8() -> None:
-    """Windows would write to pipes and files in a code page that lacks most characters."""
-    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+def prepare_output() -> None:
+    """Makes Windows write UTF-8 to pipes and files, and its consoles obey escape sequences."""
+    if sys.platform == "win32":
+        import ctypes
+
         for stream in (sys.stdout, sys.stderr):
-            if reconfigure := getattr(stream, "reconfigure", None):
-                reconfigure(encoding="utf-8", errors=stream.errors)
+            if not isinstance(stream, io.TextIOWrapper):
+                continue
+            if stream.isatty():
+                console, mode = ctypes.c_void_p(native_file(stream.fileno())), ctypes.c_ulong()
+                if ctypes.windll.kernel32.GetConsoleMode(console, ctypes.byref(mode)):
+                    ctypes.windll.kernel32.SetConsoleMode(console, mode.value | _WINDOWS_ESCAPES)
+            elif "PYTHONIOENCODING" not in os.environ:
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def is_broken_pipe(error: BaseException) -> bool:
@@ -155,10 +170,10 @@ def is_broken_pipe(error: BaseException) -> bool:
     return isinstance(error, BrokenPipeError)
 
 
-def expand_wildcards(paths: list[str]) -> list[str]:
+def expand_wildcards(paths: Sequence[str]) -> list[str]:
     """Does for a command's files what shells do everywhere but on Windows."""
     if sys.platform != "win32":
-        return paths
+        return list(paths)
     from glob import glob
 
     def matches(path: str) -> list[str]:

@@ -76,12 +76,14 @@ def main() -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Their work is shown as steps.
     _start_quickly()
-    system.write_utf8()
+    system.prepare_output()
     note_once = functools.cache(note)  # Python forgets what it has shown at every `catch_warnings`.
     warnings.showwarning = lambda message, *_: note_once(f"warning: {message}")
     try:
         with showing():
-            return int(app(prog_name="foveal", standalone_mode=False) or 0)
+            # On Windows, Typer would expand wildcards and variables in questions too.
+            status = app(prog_name="foveal", standalone_mode=False, windows_expand_args=False)
+            return int(status or 0)
     except FovealError as error:
         note(f"error: {error}")
         return 1

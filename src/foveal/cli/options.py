@@ -15,6 +15,7 @@ from foveal.documents.document import Document
 from foveal.documents.sources import STDIN, read_documents
 from foveal.errors import FovealError
 from foveal.loading.names import full_name
+from foveal.system import expand_wildcards
 
 DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"  # docs/choosing.md says why.
 # For the commands that also hold their model in float32, where the default would take 10 GB.
@@ -148,7 +149,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 def sources(files: Sequence[str]) -> list[str | Literal[0]]:
     if files.count("-") > 1:
         raise FovealError("standard input can be read only once; give - once")
-    return [STDIN if file == "-" else file for file in files]
+    return [STDIN if file == "-" else file for file in expand_wildcards(files)]
 
 
 def documents(

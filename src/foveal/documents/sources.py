@@ -95,7 +95,8 @@ def names_of(paths: Sequence[Path]) -> dict[Path, str]:
         with explained(str(path)):
             whole = os.path.isdir(path)  # noqa: PTH112 (never raises)
             real = Path(os.path.realpath(path if whole else path.parent))
-        parts[path] = (real if whole else real / path.name).parts[1:]
+        drive = (real.drive.replace("\\", "/"),) if real.drive else ()
+        parts[path] = drive + (real if whole else real / path.name).parts[1:]
     owners = defaultdict[tuple[str, ...], set[tuple[str, ...]]](set)
     for own in parts.values():
         for start in range(len(own)):
