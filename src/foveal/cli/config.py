@@ -55,12 +55,12 @@ def _read() -> dict[str, Any]:
         return {}
     except OSError as error:
         raise FovealError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError):
-        raise _DamagedError("is not JSON") from None
+    except (ValueError, RecursionError) as error:
+        raise _DamagedError(f"is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != CONFIG.name:
         raise _DamagedError("is not Foveal's configuration")
     if not isinstance(version := fields.get("version"), int):
-        raise _DamagedError("has no version")
+        raise _DamagedError('needs a whole number as its "version"')
     if version > CONFIG.version:
         raise FovealError(f"{path} is from a later release of Foveal; upgrade, or give --model")
     if not isinstance(fields.get("model"), str | None):

@@ -62,7 +62,9 @@ def show(
     """Show the models on this machine, with their sizes. Also: ls."""
     inventory = _inventory()
     default = inventory.find(default_name := options.default_model())
-    rows = [_row(x) | {"default": x is default} for x in inventory.models if x.is_language_model]
+    rows: list[dict[str, Any]] = [
+        _row(x) | {"default": x is default} for x in inventory.models if x.is_language_model
+    ]
     rows += [
         {
             "model": model.name,
