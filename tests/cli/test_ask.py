@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import foveal
 from foveal.documents.document import Document
 from foveal.engine.lookup import Lookup
 from foveal.hf.tokenizer import wrap_tokenizer
@@ -104,20 +105,14 @@ def test_a_checkpoint_at_odds_with_itself_is_refused(run, folder, change, cause)
     assert cause in result.err[-1]
 
 
-def test_a_terminal_is_told_of_the_wait_for_pytorch(folder, tmp_path):
+def test_a_terminal_gets_a_progress_bar(small_folder, tmp_path):
     (tmp_path / "a.txt").write_text(prose(3000))
+    foveal.Session(small_folder).read()  # Prepares it, so that the command starts warm.
     ours, theirs = pty.openpty()
-    command = [
-        FOVEAL,
-        "ask",
-        tmp_path / "a.txt",
-        "-q",
-        "Why?",
-        "--model",
-        folder,
-        "--max-new-tokens",
-        "2",
-    ]
+    # A tiny model would be done before the first bar is due.
+    code = "from foveal.cli import main, progress; progress._DRAW_SECONDS = 0; main()"
+    command = [sys.executable, "-c", code, "ask", tmp_path / "a.txt", "-q", "Why?"]
+    command += ["-m", small_folder, "--max-new-tokens", "2"]
     with subprocess.Popen(
         command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
     ):
@@ -127,7 +122,7 @@ def test_a_terminal_is_told_of_the_wait_for_pytorch(folder, tmp_path):
             while chunk := os.read(ours, 4096):
                 screen += chunk
     os.close(ours)
-    assert re.search(rb"\rImporting PyTorch: 0:00:0\d so far", screen)
+    assert re.search(rb"\rReading \[#+-+\] 512/\d+ tokens, \d:\d\d:\d\d left", screen)
     assert b"prompt tokens" in screen.splitlines()[-1]
 
 

@@ -107,6 +107,7 @@ def test_the_first_run_reports_progress_and_frees_the_loaded_model(source, monke
     assert isinstance(model, NativeModel)
     assert [module() for module in modules] == [None]
     assert [x.name for x in reports if x.done == x.total] == [
+        "Loading the weights",
         "Rounding the weights",
         "Saving the weights",
     ]
