@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 import xxhash
 
 from foveal.formats import LIBRARY
+from foveal.system import make_private
 
 MAX_BYTES = 1_000_000_000  # Past this, what was used longest ago goes.
 _BUSY_SECONDS = 5  # Another process holds the file only while it commits.
@@ -92,7 +93,7 @@ class Store:
         if self._connection is None:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
-            self.path.chmod(0o700)  # It fails in another user's folder, as it should.
+            make_private(self.path)
             with suppress(FileExistsError):  # SQLite would let everyone read it.
                 self._file.touch(0o600, exist_ok=False)
             self._connection = sqlite3.connect(self._file, _BUSY_SECONDS, check_same_thread=False)
