@@ -29,13 +29,12 @@ from tokenizers import Tokenizer
 from foveal.documents.store import Store
 from foveal.retrieval.library import DEFAULT_EMBEDDER, Library
 from foveal.retrieval.selection import fill
-from foveal.retrieval.words import terms
 
 QUESTIONS = tomllib.loads(Path(__file__).with_name("passages_questions.toml").read_text("utf-8"))
 BUDGETS = 2000, 4000, 8000, 16000
-# All that a command does to choose passages, in a new process. It prints its peak memory.
+# All that a command does to choose passages, in a new process. It prints its memory and CPU time.
 ASK = """
-import pathlib, sys
+import pathlib, sys, time
 from tokenizers import Tokenizer
 from foveal import system
 from foveal.retrieval.library import Library
@@ -43,7 +42,7 @@ folder, cache, embedder, tokenizer, question = sys.argv[1:]
 tokenizer = Tokenizer.from_file(tokenizer)
 library = Library([folder], cache=pathlib.Path(cache), embedder=embedder)
 assert library.choose(question, lambda text: len(tokenizer.encode(text)))
-print(system.peak_memory())
+print(system.peak_memory() / 1e6, time.process_time())
 """
 
 
@@ -63,20 +62,23 @@ def write_folder(folder: Path, tokens: int, count: Callable[[str], int]) -> None
 
 
 def time_index(folder: Path, args: argparse.Namespace, tokenizer: str) -> None:
-    store, peaks = Store(folder.parent), []
+    store, costs = Store(folder.parent), []
 
     def ask(question: str) -> float:
         given = [folder, folder.parent, args.embedder, tokenizer, question]
         command = [sys.executable, "-W", "ignore:skipped", "-c", ASK, *given]
-        return seconds(lambda: peaks.append(int(subprocess.check_output(command)) / 1e6))
+        return seconds(
+            lambda: costs.append([*map(float, subprocess.check_output(command).split())])
+        )
 
     if not args.keep:
         store.clear()
     first, *later = (ask(question) for _, question, _ in QUESTIONS["tuning"][: args.rounds + 1])
     size = store.usage().bytes / 1e6
-    print(f"first question: {first:.1f} s, {peaks[0]:.0f} MB of memory, {size:.1f} MB of index")
+    print(f"first question: {first:.1f} s, {costs[0][1]:.1f} s of CPU, {costs[0][0]:.0f} MB")
+    print(f"index: {size:.1f} MB")
     spread = f"from {min(later):.2f} to {max(later):.2f}"
-    print(f"later questions: {statistics.median(later):.2f} s ({spread}), {peaks[-1]:.0f} MB")
+    print(f"later questions: {statistics.median(later):.2f} s ({spread}), {costs[-1][0]:.0f} MB")
 
 
 def measure_recall(folder: Path, args: argparse.Namespace, count: Callable[[str], int]) -> None:
@@ -87,11 +89,9 @@ def measure_recall(folder: Path, args: argparse.Namespace, count: Callable[[str]
     questions = [(x, words) for _, x, words in QUESTIONS[args.part] if words in whole]
     print(f"{len(library.documents)} files, {len(ranking.index):,} passages")
     print(f"{len(questions)} of {len(QUESTIONS[args.part])} questions have their answer here")
-    shared = [len(set(terms(x)) & set(terms(words))) / len(set(terms(x))) for x, words in questions]
-    print(f"a question shares {statistics.mean(shared):.0%} of its words with its answer")
 
     def by(scores: Callable[[str], np.ndarray]) -> Callable[[str], Iterable[int]]:
-        return lambda question: ranking.distinct(np.argsort(-scores(question), kind="stable"))
+        return lambda question: np.argsort(-scores(question), kind="stable").tolist()
 
     orders = {
         "BM25": by(ranking.index.words.scores),
@@ -102,8 +102,9 @@ def measure_recall(folder: Path, args: argparse.Namespace, count: Callable[[str]
     for name, order in orders.items():
         hits = np.zeros(len(BUDGETS), int)
         for question, words in questions:
+            numbers = list(order(question))
             for at, budget in enumerate(BUDGETS):
-                ranked = ((number, ranking.index.excerpt(number)) for number in order(question))
+                ranked = ((number, ranking.index.excerpt(number)) for number in numbers)
                 hits[at] += any(words in flat(x.text) for x in fill(ranked, count, budget))
         print(f"{name:8}", *(f"{hit:4} ({hit / len(questions):4.0%})" for hit in hits))
 

@@ -22,7 +22,7 @@ def encoder_folder(tmp_path_factory):
         generator = torch.Generator().manual_seed(0)
         for name, weight in model.named_parameters():
             is_gain = "norm.weight" in name.lower()
-            weight.data = torch.randn(weight.shape, generator=generator) * 0.15 + is_gain
+            weight.data = torch.randn(weight.shape, generator=generator) * 0.1 + is_gain
             weight.data = weight.data.to(dtype)
         folder = tmp_path_factory.mktemp(kind)
         model.save_pretrained(folder)

@@ -6,6 +6,7 @@ from foveal.documents.store import Store
 from foveal.retrieval.encoders.embedder import Embedder
 
 WINDOWED = {"local_attention": 8, "global_attn_every_n_layers": 2, "num_hidden_layers": 4}
+WINDOWED |= {"cls_token_id": 2, "sep_token_id": 3}
 
 
 @pytest.mark.parametrize(

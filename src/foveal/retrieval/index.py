@@ -42,6 +42,7 @@ class Index:
         sizes = [len(passages) for passages in self._passages]
         self._firsts = [0, *accumulate(sizes)]
         self.words = WordIndex(rows, sizes)
+        self.neighbours = _neighbours(sizes)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -112,6 +113,14 @@ def _analysed(document: Document, store: Store) -> tuple[list[Passage], NDArray[
     terms = postings(f"{name} {x.headings} {text[x.start : x.stop]}" for x in passages)
     store.put(key, json.dumps(passages).encode() + b"\n" + terms.tobytes())
     return passages, terms
+
+
+def _neighbours(sizes: list[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The passage before each and the one after it. At a document's end, the other stands in."""
+    stops = np.repeat(np.cumsum(sizes), sizes)
+    starts, own = stops - np.repeat(sizes, sizes), np.arange(len(stops))
+    before = np.where(own > starts, own - 1, np.minimum(own + 1, stops - 1))
+    return before, np.where(own + 1 < stops, own + 1, before)
 
 
 def _key(kind: str, fields: object, text: str) -> str:

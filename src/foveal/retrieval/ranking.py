@@ -16,7 +16,9 @@ from foveal.retrieval.selection import in_turns
 
 Scores = NDArray[np.float64]
 
-_WORDS_SHARE = 0.15
+# It is small because a rare word that matches stands dozens of deviations above the mean.
+_WORDS_SHARE = 0.1
+_NEIGHBOUR_SHARE = 0.3
 _EARLIER_QUESTIONS = 2
 
 
@@ -48,10 +50,12 @@ class Ranking:
         return in_turns([*named, in_turns([order.tolist() for order in orders])])
 
     def scores(self, question: str) -> Scores:
-        words = _standard(self.index.words.scores(question))
-        if not self._embedder:
-            return words
-        return _WORDS_SHARE * words + (1 - _WORDS_SHARE) * _standard(self.meaning(question))
+        scores = _standard(self.index.words.scores(question))
+        if self._embedder:
+            scores = _WORDS_SHARE * scores + (1 - _WORDS_SHARE) * _standard(self.meaning(question))
+        # The passage that answers often lies beside the one that names the subject.
+        before, after = self.index.neighbours
+        return scores + _NEIGHBOUR_SHARE * np.maximum(scores[before], scores[after])
 
     def meaning(self, question: str) -> Scores:
         """Cosines. Unlike BLAS, einsum sums in one order on any number of threads."""

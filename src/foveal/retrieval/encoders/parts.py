@@ -1,7 +1,6 @@
 """What the encoders are built from. States are float32 [tokens, channels]."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ Floats = NDArray[np.float32]
 
 _FORMAT = "rot8"
 _DTYPES = {"F16": np.float16, "BF16": np.uint16, "F32": np.float32}  # In the order of `Storage`.
-_LEAST_EXPONENT = -60  # Subnormal weights would be slow.
+_LEAST_EXPONENT = -40  # Subnormal weights would be slow.
 
 
 class Tensors:
@@ -103,14 +102,14 @@ class Norm:
 
 def attend(query: Floats, key: Floats, value: Floats, mask: Floats | None = None) -> Floats:
     """From [tokens, heads, channels] each to states. `mask` adds to scores [keys, queries]."""
-    scale = math.log2(math.e) / math.sqrt(query.shape[-1])
+    scale = query.shape[-1] ** -0.5
     # Queries lie along the last axis, since NumPy reduces short columns faster than short rows.
     scores = key.transpose(1, 0, 2) @ np.multiply(query.transpose(1, 2, 0), scale, order="C")
     if mask is not None:
         scores += mask
     scores -= scores.max(1, keepdims=True)
-    np.maximum(scores, _LEAST_EXPONENT, out=scores)
-    weights = np.exp2(scores, out=scores).transpose(0, 2, 1)
+    np.clip(scores, _LEAST_EXPONENT, 0, out=scores)
+    weights = np.exp(scores, out=scores).transpose(0, 2, 1)
     mixed: Floats = weights @ value.transpose(1, 0, 2)
     mixed /= weights @ np.ones((len(key), 1), np.float32)
     return mixed.transpose(1, 0, 2).reshape(len(query), -1)
