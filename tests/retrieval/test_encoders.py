@@ -27,5 +27,5 @@ def test_vectors_are_those_of_transformers(encoder_folder, kind, pooling, dtype,
         states = model(torch.tensor([[2, *(words + 4), 3]])).last_hidden_state[0]
         expected = states[0] if pooling == "cls_token" else states.mean(0)
         vector = embedder.passage(" ".join(f"w{word}" for word in words))
-        assert np.linalg.norm(vector - (expected / expected.norm()).numpy()) < 0.04
+        assert np.linalg.norm(vector - (expected / expected.norm()).numpy()) < 0.03
     assert np.array_equal(embedder.question("w1 " * 600), embedder.question("w1 " * 700))
