@@ -90,6 +90,7 @@ def store(stores, monkeypatch):
     monkeypatch.delenv("FOVEAL_CACHE_SIZE", raising=False)
     monkeypatch.setenv("FOVEAL_CONFIG_DIR", str(root.with_name(f"{root.name}-config")))
     monkeypatch.delenv("FOVEAL_MODEL", raising=False)
+    monkeypatch.setenv("FOVEAL_EMBEDDER", "none")  # The default would be downloaded.
     return root / "prefixes-v1"
 
 

@@ -189,3 +189,13 @@ def test_waits(run_commands, small_folder):
     assert list(waits.steps_of([*frames, waits.frame_of(11, "Yes.")])) == [
         ("Reading", 10, -0.25, -0.2)
     ]
+
+
+@pytest.mark.pretrained
+def test_passages(run_commands, tmp_path):
+    flags = f"--tokens 4000 --folder {tmp_path}"
+    out = run_commands(f"passages index {flags} --rounds 1")
+    assert 0 < row(out, "index:")[0] < 1
+    out = run_commands(f"passages recall {flags} --part named")
+    (answerable,) = re.findall(r"(\d+) of 102 questions", out)
+    assert row(out, "both")[-2:] == [int(answerable), 100]  # The last budget holds everything.

@@ -65,7 +65,7 @@ class Index:
         vectors, missing = np.empty((len(self), embedder.width), np.float32), []
 
         def place(block: range, data: bytes) -> None:
-            vectors[block.start : block.stop].flat = np.frombuffer(data, "<f2")
+            vectors[block.start : block.stop] = np.frombuffer(data, "<f2").reshape(len(block), -1)
 
         for at, document in enumerate(self._documents):
             numbers, name = self.numbers_of(at), PurePosixPath(document.name).name

@@ -66,7 +66,7 @@ class Ranking:
 
 def _standard(scores: Scores) -> Scores:
     """In standard deviations from the mean, which puts BM25 and cosines on one scale."""
-    return (scores - scores.mean()) / (scores.std() or 1)
+    return (scores - float(scores.mean())) / (float(scores.std()) or 1.0)
 
 
 def _loaded(name: str, store: Store) -> Embedder | None:

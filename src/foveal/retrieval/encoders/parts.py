@@ -40,8 +40,8 @@ class Tensors:
         """A copy."""
         stored = self.stored(name)[rows]
         if stored.dtype == np.uint16:
-            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-        return stored.astype(np.float32)
+            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return np.array(stored, np.float32)
 
     def linear(self, module: str, rows: Any = ...) -> "Linear":
         bias = self.read(f"{module}.bias", rows) if f"{module}.bias" in self else None
@@ -50,12 +50,13 @@ class Tensors:
 
 class Linear:
     def __init__(self, weight: NDArray[Any], bias: Floats | None) -> None:
-        weight = np.require(weight, requirements="CA")
+        weight = np.require(weight, requirements=["C", "A"])
         data = np.empty(packed_bytes(_FORMAT, weight.shape), np.uint8)
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError("a bias does not fit its matrix")
         storage = list(_DTYPES.values()).index(weight.dtype.type)
-        lib.pack(FORMATS[_FORMAT], weight.ctypes.data, storage, *weight.shape, data.ctypes.data)
+        outputs, inputs = weight.shape
+        lib.pack(FORMATS[_FORMAT], weight.ctypes.data, storage, outputs, inputs, data.ctypes.data)
         # The kernels hold only the addresses of these.
         self._weight, self._bias = Weight(_FORMAT, weight.shape, data), bias
         self.matrix = self._weight.matrix(0 if bias is None else bias.ctypes.data)
@@ -92,12 +93,12 @@ class Norm:
         self._bias = tensors.read(f"{name}.bias") if f"{name}.bias" in tensors else None
 
     def __call__(self, x: Floats) -> Floats:
-        x = x - x.mean(-1, keepdims=True)
-        x *= (np.einsum("ij,ij->i", x, x)[:, None] / x.shape[1] + self._epsilon) ** -0.5
-        x *= self._gain
+        y: Floats = x - x.mean(-1, keepdims=True)
+        y *= (np.einsum("ij,ij->i", y, y)[:, None] / y.shape[1] + self._epsilon) ** -0.5
+        y *= self._gain
         if self._bias is not None:
-            x += self._bias
-        return x
+            y += self._bias
+        return y
 
 
 def attend(query: Floats, key: Floats, value: Floats, mask: Floats | None = None) -> Floats:
