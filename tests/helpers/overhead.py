@@ -4,7 +4,8 @@ import atexit
 import ctypes
 import gc
 import platform
-import resource
+
+import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -15,7 +16,7 @@ if platform.libc_ver()[0] == "glibc":
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
-_peak_at_thaw = 0
+_process, _thaw_at = psutil.Process(), 2e9
 
 
 def pytest_collection_finish():
@@ -25,11 +26,9 @@ def pytest_collection_finish():
 
 def pytest_runtest_logfinish():
     """Loading a model runs a full collection, which would walk all that earlier tests have left."""
-    global _peak_at_thaw
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if 0 < 2 * _peak_at_thaw < peak:  # Frozen fixtures that have ended may hold real models.
-        gc.unfreeze()
-        _peak_at_thaw = peak
-    _peak_at_thaw = _peak_at_thaw or peak
+    global _thaw_at
+    if (resident := _process.memory_info().rss) > _thaw_at:
+        gc.unfreeze()  # Fixtures that have ended since they were frozen may hold real models.
+        _thaw_at = 1.5 * resident
     gc.collect()
     gc.freeze()
