@@ -61,7 +61,7 @@ def test_a_media_type_tells_the_format_of_a_file_with_no_suffix(shared, puppet):
 
 
 def test_a_long_text_is_decoded_outside_the_server(shared, monkeypatch):
-    monkeypatch.setattr("foveal.documents.sources.decode", pytest.fail)
+    monkeypatch.setattr("foveal.documents.files.decode", pytest.fail)
     picture = f"![](data:image/png;base64,{'A' * 70_000})"
     body = chat({"filename": "a.md", "file_data": encoded(f"Café {picture}".encode())})
     assert (
