@@ -6,7 +6,8 @@ NATIVE := $(shell find native tests/native -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev]'
 # Most tests keep one core busy, so two run at once, with idle threads asleep instead of spinning.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+WORKERS := 2
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: install test test-slow test-triton demo lint format sanitize sanitize-memory sanitize-threads \
 	cross cross-builds clean
@@ -60,15 +61,21 @@ sanitize-threads: $(VENV)/.tools
 	$(BIN)/cmake --build build/tsan --target pool_test
 	setarch --addr-no-randomize build/tsan/tests/native/pool_test
 
-# The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux. The
-# portable kernel reads and writes what avx2 does, and is the slowest. Keeping no stack for each
-# allocation finds the same faults sooner.
-sanitize-memory: install
+.PHONY: sanitize-build
+sanitize-build: build/asan/.built
+
+build/asan/.built: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps --upgrade . \
 		--target build/asan/site -Cbuild-dir=build/asan/native -Cinstall.strip=false \
 		-Ccmake.define.FOVEAL_SANITIZE=address
+	touch $@
+
+# The kernels' tests under AddressSanitizer, on a build of their own. Needs GCC on Linux. The
+# portable kernel reads and writes what avx2 does, and is the slowest. Keeping no stack for each
+# allocation finds the same faults sooner.
+sanitize-memory: sanitize-build
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 OMP_WAIT_POLICY=PASSIVE \
 		$(BIN)/python .ci/sanitized.py build/asan/site \
 		tests/ops tests/hf/test_fused.py tests/memory/test_experts.py tests/memory/test_forecast.py \
 		tests/models/test_native.py tests/engine/test_forgetting.py \
@@ -77,7 +84,7 @@ sanitize-memory: install
 # The kernels from other compilers, and for Arm in an emulator. Needs Linux on x86-64, and Debian's
 # g++-aarch64-linux-gnu, clang and qemu-user or their like.
 cross: install cross-builds
-	VENV=$(VENV) .ci/cross
+	VENV=$(VENV) WORKERS=$(WORKERS) .ci/cross
 
 cross-builds: $(VENV)/.tools
 	VENV=$(VENV) .ci/cross-builds

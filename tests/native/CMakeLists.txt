@@ -1,6 +1,6 @@
 if(FOVEAL_PYTHON)
   # Its own supported_kernels() keeps the linker from taking the one in the library.
-  nanobind_add_module(faulty NB_SUPPRESS_WARNINGS faulty.cpp ${bindings})
+  nanobind_add_module(faulty NB_SUPPRESS_WARNINGS faulty.cpp $<TARGET_OBJECTS:_native>)
   target_link_libraries(faulty PRIVATE core)
 endif()
 
