@@ -10,7 +10,7 @@ WORKERS := 2
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: install test test-slow test-triton demo lint format sanitize sanitize-memory sanitize-threads \
-	cross cross-builds clean
+	cross cross-builds systems clean
 
 install: $(VENV)/.installed
 
@@ -88,6 +88,12 @@ cross: install cross-builds
 
 cross-builds: $(VENV)/.tools
 	VENV=$(VENV) .ci/cross-builds
+
+# Builds for macOS and Windows, and tests the second under Wine. Needs Linux on x86-64, wine and
+# micromamba. It takes too long for CI.
+systems: install
+	$(INSTALL) uv ziglang
+	VENV=$(VENV) .ci/systems
 
 clean:
 	rm -rf $(VENV) build dist

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -36,7 +37,7 @@ def keeping(contents: str, folder: Path) -> Iterator[None]:
 def read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
     """Fills flat byte buffers in order, and returns the bytes read. Threads may share the file."""
     if hasattr(os, "preadv"):
-        return os.preadv(descriptor, buffers, offset)
+        return int(os.preadv(descriptor, buffers, offset))
     file, total = system.native_file(descriptor), 0
     for buffer in buffers:
         rest = np.frombuffer(buffer, np.uint8)
@@ -55,7 +56,7 @@ class RowFile:
 
     def __init__(self, descriptor: int, name: str) -> None:
         weakref.finalize(self, os.close, descriptor)
-        if hasattr(os, "posix_fadvise"):  # Reading ahead would fetch rows that nobody picked.
+        if sys.platform == "linux":  # Reading ahead would fetch rows that nobody picked.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self.descriptor, self.name = descriptor, name
         printable = name.encode(errors="backslashreplace").decode()
