@@ -27,7 +27,7 @@ from foveal.tools.convert.comparison import PASSAGES, perplexity
 from foveal.tools.convert.corpus import Corpus
 from foveal.tools.convert.facts import REPORT, make_trials, recall
 
-SINKS = 4
+SINKS = 64
 Row = dict[str, Any]
 
 

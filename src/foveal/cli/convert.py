@@ -32,7 +32,7 @@ class _Defaults:
 
 
 _DEFAULTS = {
-    "local": _Defaults(256, 4, 0.0, 0.0),
+    "local": _Defaults(256, 64, 0.0, 0.0),  # Its sinks hold a short system message.
     "linear": _Defaults(56, 8, 3e-2, 6e-3),
     "hybrid": _Defaults(256, 4, 3e-2, 6e-3),
     "orthros": _Defaults(128, 4, 1e-2, 3e-3),
@@ -65,7 +65,7 @@ def convert(
     ] = None,
     sinks: Annotated[
         int | None,
-        typer.Option(min=0, help="First tokens kept for good.  [default: 8 for linear, else 4]"),
+        typer.Option(min=0, help="First tokens kept for good.  [default: 64, 8, 4 or 4]"),
     ] = None,
     softmax_every: Annotated[
         int | None,

@@ -3,6 +3,7 @@
 import warnings
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -71,30 +72,34 @@ class Chooser:
 
         To be quick, only the questions and answers pass through windows: the text is read once.
         """
-        kept = list(self._layers)
+        kept, trials = list(self._layers), cycle(self._trials)
         dropped: list[int] = []
-        trial, harness = self._trials[0], self._windows.harness(kept)
+        harness = self._windows.harness(self._layers)
         with Step("Ranking the layers", _ranking_passes(len(kept)), "passes") as step:
-            harness.prefill(trial.context)
-            expected = self._predictions(harness, trial, kept)
-            chances = np.exp(expected)
             while len(kept) > 1:
-                divergences = {}
+                harness.prefill((trial := next(trials)).context)
+                targets, losses = self._targets(harness, trial), {}
                 for layer in kept:
-                    own = self._predictions(harness, trial, set(kept) - {layer})
-                    divergences[layer] = float((chances * (expected - own)).sum())
+                    predictions = self._predictions(harness, trial, set(kept) - {layer})
+                    losses[layer] = -(targets * predictions).sum(dtype=np.float64)
                     step.advance()
-                kept.sort(key=divergences.__getitem__, reverse=True)
+                kept.sort(key=losses.__getitem__, reverse=True)
                 left = _left_of(len(kept))
                 kept, dropped = kept[:left], kept[left:] + dropped
         return kept + dropped
 
+    def _targets(self, harness: Harness, trial: Trial) -> Floats:
+        """As in distillation: the original's distributions, and as much on the right tokens."""
+        targets: Floats = np.exp(self._predictions(harness, trial, self._layers))
+        right = [token for answer in self._answers(trial) for token in answer]
+        targets[range(len(right)), right] += 1
+        return targets
+
     def _predictions(self, harness: Harness, trial: Trial, kept: Collection[int]) -> Floats:
-        """Log-probabilities, [tokens, vocab_size], along each fact as its question's answer."""
+        """Log-probabilities, [tokens, vocab_size], along each of the answers."""
         model, rows = self._windows.model(kept), []
         with harness.sequence() as sequence:
-            for fact, needle in zip(trial.facts, trial.needles, strict=True):
-                answer = self._windows.opened.tokenizer.encode(fact.statement)
+            for answer, needle in zip(self._answers(trial), trial.needles, strict=True):
                 tokens = [*needle.prompt[len(trial.context) :], *answer[:-1]]
                 rows.append(model.forward([Span(tokens, sequence.cache, len(answer))]))
                 sequence.cache.truncate(len(trial.context))
@@ -102,6 +107,9 @@ class Chooser:
         logits -= logits.max(1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(1, keepdims=True))
         return logits
+
+    def _answers(self, trial: Trial) -> list[list[int]]:
+        return [self._windows.opened.tokenizer.encode(fact.statement) for fact in trial.facts]
 
 
 def _left_of(count: int) -> int:
