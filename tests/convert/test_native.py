@@ -14,7 +14,7 @@ from foveal.formats import PREFIX
 from foveal.hf.native.export import why_not_native
 from foveal.host import tensorfile
 from foveal.loading.weights import make_fast
-from foveal.models.base import Span
+from foveal.models.base import Span, Watch
 from foveal.models.converted import ConvertedLayer
 
 from helpers.layers import shaken
@@ -128,6 +128,17 @@ def test_windows_on_the_originals_weights_equal_the_conversion_and_have_a_key_of
     expected = logits_in_chunks(model, ids, [50])
     assert torch.equal(logits_in_chunks(local, ids, [50], whole.new_cache()), expected)
     assert local.fingerprint != whole.fingerprint
+
+
+@pytest.mark.parametrize("form", ["local", "linear", "orthros"])
+def test_heads_that_see_the_whole_text_report_the_originals_heaviest_keys(form):
+    original, ids, found = tiny(), text(20), []
+    for module in (Recipe(form, 20, 2).apply(twin(original)), original):
+        model, watch = native(foveal.enable(module)), Watch(range(1, 15))
+        model.forward([Span(ids, model.new_cache(), 2, watch=watch)])
+        found.append(watch.found)
+    assert np.array_equal(found[0]["key"], found[1]["key"])
+    assert np.allclose(found[0]["weight"], found[1]["weight"], atol=1e-3)
 
 
 def test_virtual_heads_are_native_once_folded():

@@ -17,7 +17,7 @@ from foveal.host.threads import thread_count
 from foveal.host.weights import Weight
 from foveal.models import converted
 from foveal.models.base import ATTENDED, Floats, ModelTraits, Span
-from foveal.models.blueprint import Attention
+from foveal.models.blueprint import Attention, Recalling
 from foveal.models.building.model import build_model
 from foveal.models.config import Config, size_in
 from foveal.models.rope import RopeSets
@@ -118,7 +118,8 @@ class NativeModel:
     @cached_property
     def _most_heads(self) -> int:
         mixers = (block.mixer for block in self._blueprint.blocks)
-        return max((mixer.num_heads for mixer in mixers if isinstance(mixer, Attention)), default=0)
+        parts = (mixer.attention if isinstance(mixer, Recalling) else mixer for mixer in mixers)
+        return max((part.num_heads for part in parts if isinstance(part, Attention)), default=0)
 
     def new_cache(self) -> LayeredCache:
         return self.cache_spec.new_cache()
