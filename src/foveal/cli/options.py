@@ -77,7 +77,7 @@ Temperature = Annotated[
 System = Annotated[str | None, typer.Option(help="Replaces the system message.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files.  [default: detected]")]
 NoCache = Annotated[
-    bool, typer.Option("--no-cache", help="Neither use the prefix store nor add to it.")
+    bool, typer.Option("--no-cache", help="Neither use nor add to the prefix store and the index.")
 ]
 Memory = Annotated[
     str | None,

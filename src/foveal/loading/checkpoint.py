@@ -36,7 +36,7 @@ from foveal.loading.names import full_name, suggestion
 from foveal.loading.prepared.folder import PreparedFolder
 from foveal.loading.prepared.manifest import Origin
 from foveal.loading.quantised import is_refused
-from foveal.loading.source import Source, is_model_file
+from foveal.loading.source import NoRoomError, Source, is_model_file
 from foveal.loading.weight_choice import AS_STORED, choose_weights
 from foveal.loading.weights import load_plain, make_fast, reuse_rounding
 from foveal.ops.checks import check_cache_dtype
@@ -206,7 +206,7 @@ class Checkpoint:
             return
         try:
             yield
-        except room.NoRoomError:
+        except NoRoomError:
             raise
         except Exception as error:  # The hub, JSON, tokenizers and safetensors share no base.
             if "gguf" in self.name.lower() and Source.of(self.name).is_hub:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from foveal.errors import FovealError
 from foveal.host.limits import memory_limits
 from foveal.loading.names import RECOMMENDED, Recommended
+from foveal.loading.source import NoRoomError
 from foveal.settings import format_size
 
 # docs/managing.md compares the estimates with measured peaks.
@@ -33,10 +33,6 @@ _FORMATS = {
     "int4": _Format(4.5, 4.9, 1.3e9),
     "float32": _Format(32, 32, 0.65e9),
 }
-
-
-class NoRoomError(FovealError):
-    """The machine's memory or disk is too small for a model."""
 
 
 def first_run_peak(parameters: float, weights: str) -> int:

@@ -26,6 +26,10 @@ _OPTIONAL_FILES = {"generation_config.json", "chat_template.jinja", "tokenizer.j
 SourceState = dict[str, Any]
 
 
+class NoRoomError(FovealError):
+    """The machine's memory or disk is too small for a model."""
+
+
 def is_model_file(name: str) -> bool:
     return _MODEL_FILES.fullmatch(name) is not None
 

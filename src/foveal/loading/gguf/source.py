@@ -11,8 +11,7 @@ from typing import Literal
 from foveal.errors import FovealError
 from foveal.loading.gguf.names import choose_file, part_names
 from foveal.loading.gguf.ollama import blob_path, manifest_path
-from foveal.loading.room import NoRoomError, check_gguf
-from foveal.loading.source import Source, SourceState, file_stamp
+from foveal.loading.source import NoRoomError, Source, SourceState, file_stamp
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(.+)")
 _OLLAMA_NAME = re.compile(r"ollama:(.*)|((?:\w[\w.-]*/){0,2}\w[\w.-]*:\w[\w.-]*)")
@@ -78,6 +77,7 @@ class GgufSource:
     def download(self, name: str) -> None:
         """Fetches what the Hub's cache lacks of the newest version."""
         from foveal.loading.hub.download import download, listed_files, missing_bytes  # Slow.
+        from foveal.loading.room import check_gguf
 
         repository = "/".join(self.root.name.split("--")[1:])
         parts = part_names(choose_file(listed_files(repository), self.tag))

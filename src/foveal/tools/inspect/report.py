@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from foveal import probe
+from foveal.progress import Step
 from foveal.tools.inspect.passages import Reply, rounded
 
 ENERGY = 0.9  # The share of the messages' energy for which routes are counted.
@@ -46,9 +47,11 @@ class Report:
 def measure(trace: probe.Trace, reasons: list[str | None]) -> list[Layer]:
     figures = {name: getattr(probe, name)(trace) for name in PER_HEAD}
     groups: dict[str, Any] = {}
-    for suffix, first in (("", True), ("_without_first", False)):
-        groups[f"outliers{suffix}"] = probe.outliers(trace, first_token=first)
-        groups[f"routing{suffix}"] = probe.routing_redundancy(trace, first_token=first)
+    with Step("Measuring outliers and routes", 2) as step:
+        for suffix, first in (("", True), ("_without_first", False)):
+            groups[f"outliers{suffix}"] = probe.outliers(trace, first_token=first)
+            groups[f"routing{suffix}"] = probe.routing_redundancy(trace, first_token=first)
+            step.advance()
 
     def layer(number: int) -> Layer:
         values = {name: _plain(table[number].tolist()) for name, table in figures.items()}
