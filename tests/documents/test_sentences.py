@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from foveal.tools.inspect.passages import _sentences
+from foveal.documents.sentences import sentences
 
 
 @pytest.mark.parametrize(
@@ -15,13 +15,13 @@ from foveal.tools.inspect.passages import _sentences
     ],
 )
 def test_sentences(text, expected):
-    assert [text[a:b] for a, b in _sentences(text)] == expected
+    assert [text[a:b] for a, b in sentences(text, 400)] == expected
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_sentences_are_short_and_cover_the_text_once(seed):
     rng = random.Random(seed)
     text = "".join(rng.choice("ab. \n") * rng.choice([1, 1, 2, 450]) for _ in range(40))
-    pieces = [text[a:b] for a, b in _sentences(text)]
+    pieces = [text[a:b] for a, b in sentences(text, 400)]
     assert all(0 < len(piece) <= 400 and piece == piece.strip() for piece in pieces)
     assert "".join("".join(pieces).split()) == "".join(text.split())
