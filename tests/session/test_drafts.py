@@ -80,6 +80,26 @@ def test_any_drafts_leave_the_answer_as_it_was(start, family, changes, options, 
     assert 5 < usage.accepted_tokens < usage.drafted_tokens
 
 
+def test_a_draft_after_forced_tokens_stays_short_of_longropes_length(save_tiny, free_drafts):
+    changes = LONGROPE | {"original_max_position_embeddings": 300}
+    model = foveal.SharedModel(save_tiny("phi3", **changes), cache=False)
+    switch, passes = model.engine.model.traits.long_rope_from, []
+    before_forward(model.engine.model, lambda spans: passes.append((len(spans[0].cache), spans[0])))
+    items = {"enum": ["a quick brown fox jumps over", "the lazy dog sleeps all day long"]}
+    schema = {"type": "array", "items": items, "minItems": 99}
+    for words in range(0, 24, 8):
+        plain, drafted = (
+            foveal.Session(model, draft=draft).ask(
+                "Why" + " a" * words, schema=schema, max_new_tokens=200
+            )
+            for draft in (None, "auto")
+        )
+        assert drafted.text == plain.text
+    drafts = [(start, start + len(span.tokens)) for start, span in passes if span.is_tentative]
+    assert {stop < switch for _, stop in drafts} == {True, False}
+    assert [(start, stop) for start, stop in drafts if start < switch <= stop] == []
+
+
 def test_int8_logits_are_the_same_bit_for_bit(start):
     sequence = SoloSequence(start(weights="rot8", threshold=0.01).model)
     list(sequence.prefill(tokens(635)[0].tolist()))

@@ -106,7 +106,8 @@ class RequestState:
         watch = Watch(self.request.watched) if self.request.watched else None
         if speculation is None:
             return sequence.decode_span(reply.ids[len(sequence.ids) :], 1, watch=watch)
-        room = min(self._reserved_tokens - len(reply.ids), sequence.max_draft_tokens)
+        length = len(reply.ids)  # With any forced tokens, which the cache still lacks.
+        room = min(self._reserved_tokens - length, sequence.max_draft_tokens(length))
         start, tokens = speculation.propose(reply.ids, room, answers, reply.count_allowed)
         if start < len(sequence.ids):  # A drafter wants to see the prompt's last tokens.
             sequence.truncate(start)

@@ -156,10 +156,9 @@ class SequenceState:
             tokens, self.cache, num_logits, observer, is_tentative=num_logits > 1, watch=watch
         )
 
-    @property
-    def max_draft_tokens(self) -> int:
-        """How many drafted tokens may follow the next one, and stay short of LongRoPE's length."""
-        return sys.maxsize if self._is_long else max(self._long_rope_from - len(self.ids) - 2, 0)
+    def max_draft_tokens(self, length: int) -> int:
+        """How many may follow a text of this length, and stay short of LongRoPE's length."""
+        return sys.maxsize if self._is_long else max(self._long_rope_from - length - 1, 0)
 
     def commit(self, span: Span) -> None:
         """Records a span that has passed through the model."""
