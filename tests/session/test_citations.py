@@ -84,6 +84,13 @@ def test_without_places_the_rarest_shared_words_decide(prompt):
     assert placement.cite(None, "Nothing of the kind") == ()
 
 
+def test_a_number_is_a_word_of_its_own_in_a_script_without_spaces():
+    document = Document("a", "雨天。1204号房。7391号房。")
+    excerpts = [Excerpt(document, 0, len(document.text))]
+    sources = Placement(excerpts, prompt_of(excerpts)).cite(None, "是7391。")
+    assert [source.quote for source in sources] == ["7391号房。"]
+
+
 def test_an_answer_from_notes_keeps_the_sources_that_show_in_it():
     used, unused = Citation("a", "The fee is 40 crowns.", 0.5), Citation("b", "It rained.", 0.9)
     assert [x.file for x in cite_notes([unused, used], "A fee of 40 crowns.")] == ["a", "b"]

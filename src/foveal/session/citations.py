@@ -21,7 +21,8 @@ T = TypeVar("T")
 MOST_SOURCES = 5
 _FAINTEST = 0.25  # Of the first source's weight.
 _QUOTE_CHARACTERS = 300
-_WORDS = re.compile(r"[\u2e80-\u9fff]|\w+")  # Chinese and Japanese have no spaces.
+_UNSPACED = r"\u2e80-\u9fff"  # Chinese and Japanese, where each character counts as a word.
+_WORDS = re.compile(rf"[^\W{_UNSPACED}]+|\w")
 
 
 @dataclass(frozen=True)
