@@ -126,6 +126,7 @@ def test_a_model_from_the_hub_is_known_by_its_downloaded_revision(monkeypatch, t
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_file_that_changes_during_the_run_is_answered_as_it_ends_up(run, monkeypatch, moment):
+    monkeypatch.setattr(worker.Lookout, "__call__", lambda self: None)  # It reads files too.
     read, texts = worker.Corpus, ["50 51"]
 
     def read_and_change(paths, *options, **named):

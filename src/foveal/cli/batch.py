@@ -110,7 +110,11 @@ def batch(
             set_threads(threads)
             from foveal.tools.batch.worker import Worker
 
-            yield from Worker(settings, inputs, not no_cache).answer(tasks)
+            yield from Worker(settings, inputs, not no_cache).answer(tasks, show_forecast)
+
+    def show_forecast(seconds: float) -> None:
+        step.seconds_left = seconds
+        step.advance(0)
 
     make_room = (lambda size: None) if no_cache else Folder().give_way
     with closing(ResultsFile(output, make_room)) as results:

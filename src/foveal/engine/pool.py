@@ -71,6 +71,10 @@ class CachePool:
         yield from (s.ids[:] for s in list(self._reserved) if s.client == OWNER)
         yield from self._store.texts() if self._store else ()
 
+    def stored_tokens(self, prompt: Sequence[int]) -> int:
+        """How much of a command's prompt the prefix store holds now."""
+        return self._store.stored_tokens(prompt) if self._store else 0
+
     def reader_of(self, client: str, prompt: Packed) -> Reading | None:
         """A busy sequence that is yet to read the prompt's beginning, if that is worth the wait."""
         busy = [s for s in self._busy() if s.client == client and not s.is_prefilled]

@@ -11,7 +11,7 @@ CHUNK_TOKENS = 512  # The most that one span of a prompt has, and one segment of
 _STRIDE = 1024  # Comparing slices is many times quicker than comparing tokens in a loop.
 
 
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """How many tokens two texts share at their start."""
     length, start = min(len(a), len(b)), 0
     while start < length and a[start : start + _STRIDE] == b[start : start + _STRIDE]:

@@ -1,9 +1,9 @@
 """Decides how much of the documents a question gets. Sessions and batches both ask it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
 from foveal.documents import excerpt
 from foveal.documents.document import Document, section
@@ -48,30 +48,24 @@ class Reader:
 
     def plan(self, question: Question, history: History = ()) -> Plan | Survey:
         """Checks a turn and makes its prompt, unless that needs the model's notes first."""
-        read = question.read or self.settings.read
-        if not self.corpus.documents:
-            return self.prompter.opened_by((), question, history)
-        if read == "parts":
-            size = self._budget(question, TAKE_NOTES.format(question=question.text))
+        mode = self.mode(question)
+        if mode == "parts":
+            size = self.budget(question, TAKE_NOTES)
             if size not in self._parts:
                 self._parts = {size: split(self.corpus.documents, self.prompter.count, size)}
             if len(self._parts[size]) > 1:
                 return Survey(self.prompter, question, history, self._parts[size], size)
-        if read in ("whole", "parts"):
-            return self._whole(question, history)
-        if read == "auto" and self.fits(question):
-            with suppress(TooLongError):  # It may have gone by an estimate.
+        if mode != "passages":
+            try:
                 return self._whole(question, history)
+            except TooLongError:  # An estimate may have said that they fit.
+                if (question.read or self.settings.read) != "auto" or not self.corpus.documents:
+                    raise
         return self._passages(question, history)
 
-    def fits(self, question: Question) -> bool:
-        """Whether the window holds all documents, and leaves room for this question's answer."""
-        if (window := self.model.context_length) is None:
-            return True
-        if self.estimated_tokens > _SURELY_TOO_LONG * window:
-            return False
-        free = window - self.prompter.length(question) - self.prompter.answer_room(question, window)
-        return self.estimated_tokens < _SURELY_FITS * free or self._tokens <= free
+    def mode(self, question: Question) -> Literal["whole", "passages", "parts"]:
+        read = (question.read or self.settings.read) if self.corpus.documents else "whole"
+        return read if read != "auto" else "whole" if self._fits(question) else "passages"
 
     @cached_property
     def estimated_tokens(self) -> int:
@@ -79,13 +73,9 @@ class Reader:
 
     def prepare(self, max_new_tokens: int | None) -> Request | None:
         """Does what needs no question. Returns a request for what is read whole, if anything is."""
-        question, read = Question("?", max_new_tokens=max_new_tokens), self.settings.read
-        if (
-            self.corpus.documents
-            and read != "whole"
-            and not (read == "auto" and self.fits(question))
-        ):
-            if read != "parts":
+        question = Question("?", max_new_tokens=max_new_tokens)
+        if (mode := self.mode(question)) != "whole":
+            if mode == "passages":
                 self.corpus.library.prepare()
             self.model.load()
             return None
@@ -96,9 +86,36 @@ class Reader:
         engine.answer_limit(tokens, max_new_tokens)
         return request
 
+    def budget(self, question: Question, request: str = "{question}") -> int:
+        """The tokens of the passages, or of a part, that go with a question within a request."""
+        prompter, wanted = self.prompter, self.settings.passage_tokens
+        asked = prompter.length(replace(question, text=request.format(question=question.text)))
+        if (room := prompter.room()) is None:
+            return wanted or PASSAGE_TOKENS
+        # Sections that were counted apart gain a few tokens when they are joined.
+        free = (room - asked - prompter.answer_room(question, room)) * 19 // 20
+        if free < MIN_PASSAGE_TOKENS:
+            limit = "window is" if room == self.model.context_length else "memory budget holds"
+            raise TooLongError(
+                f"the prompt has {asked} tokens without the documents, and the model's {limit} "
+                f"{room}, which leaves no room for a passage and an answer"
+            )
+        return min(wanted or min(PASSAGE_TOKENS, room // 2), free)
+
+    def _fits(self, question: Question) -> bool:
+        """Whether the window holds all documents, and leaves room for this question's answer."""
+        if (window := self.model.context_length) is None:
+            return True
+        if self.estimated_tokens > _SURELY_TOO_LONG * window:
+            return False
+        free = window - self.prompter.length(question) - self.prompter.answer_room(question, window)
+        return self.estimated_tokens < _SURELY_FITS * free or self._tokens <= free
+
     def _whole(self, question: Question, history: History) -> Plan:
         documents = self._in_order(question)
         plan = self.prompter.opened_by(self._sections(documents), question, history)
+        if not documents:
+            return plan
         rest = self.prompter.length(question, in_view(history, plan.view))
         tokens, files = len(plan.prompt.encoded.ids) - rest, len(documents)
         excerpts = tuple(Excerpt(document, 0, len(document.text)) for document in documents)
@@ -107,7 +124,7 @@ class Reader:
 
     def _passages(self, question: Question, history: History) -> Plan:
         documents, count = self.corpus.documents, self.prompter.count
-        budget = self._budget(question, with_sections([PASSAGES_LEAD], question.text))
+        budget = self.budget(question, with_sections([PASSAGES_LEAD], "{question}"))
         earlier = [turn.answer.question for turn in history]
         chosen = self.corpus.library.choose(question.text, count, budget, earlier)
 
@@ -125,22 +142,6 @@ class Reader:
         total = max(int(float(f"{self.estimated_tokens:.2g}")), tokens)  # So as not to look exact.
         read = Coverage("passages", tokens, total, files, len(documents), len(shown))
         return Plan(replace(plan.prompt, excerpts=shown, read=read), plan.view, new)
-
-    def _budget(self, question: Question, request: str) -> int:
-        """The tokens of the passages, or of a part, that go with a request."""
-        prompter, wanted = self.prompter, self.settings.passage_tokens
-        asked = prompter.length(replace(question, text=request))
-        if (room := prompter.room()) is None:
-            return wanted or PASSAGE_TOKENS
-        # Sections that were counted apart gain a few tokens when they are joined.
-        free = (room - asked - prompter.answer_room(question, room)) * 19 // 20
-        if free < MIN_PASSAGE_TOKENS:
-            limit = "window is" if room == self.model.context_length else "memory budget holds"
-            raise TooLongError(
-                f"the prompt has {asked} tokens without the documents, and the model's {limit} "
-                f"{room}, which leaves no room for a passage and an answer"
-            )
-        return min(wanted or min(PASSAGE_TOKENS, room // 2), free)
 
     def _in_order(self, question: Question) -> list[Document]:
         """Once they are arranged they stay so, or each turn would be read again."""

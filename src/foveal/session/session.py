@@ -77,7 +77,8 @@ class Session:
         model = shared(name_or_folder, **{name: given[name] for name in DEFAULTS})
         self._reader, self._holder = Reader(model, corpus, settings), Holder()
         self._on_progress = on_progress or (lambda done, total: None)
-        self._set_history(())
+        self._history: History = ()
+        self._answers: tuple[Answer, ...] = ()
         # Weak, so that a stream which its reader drops ends at once.
         self._running: Callable[[], Stream | None] = lambda: None
 

@@ -32,6 +32,11 @@ _NOTES_LEAD = (
 )
 
 
+def note_tokens(size: int) -> int:
+    """The longest note on a part of this size. Merging such notes always shortens them."""
+    return min(_NOTE_TOKENS, size // 4)
+
+
 @dataclass(frozen=True)
 class _Note:
     first: int  # The numbers of the parts that it is about.
@@ -54,11 +59,6 @@ class Survey:
     parts: Sequence[Part]
     size: int  # The most tokens in a part, and in the notes that one prompt holds.
 
-    @property
-    def note_tokens(self) -> int:
-        """Small enough that merging notes always shortens them."""
-        return min(_NOTE_TOKENS, self.size // 4)
-
     def carry_out(self, answerer: Answerer) -> Plan:
         """Takes the notes, and returns the prompt for the answer. It changes nothing on the way."""
         answers = self._take_notes(answerer)
@@ -79,7 +79,7 @@ class Survey:
         return replace(plan, prompt=replace(plan.prompt, read=read, parts=tuple(answers)))
 
     def _take_notes(self, answerer: Answerer) -> list[Answer]:
-        answers, done, writing = [], 0, _WRITING_COST * self.note_tokens // 2
+        answers, done, writing = [], 0, _WRITING_COST * note_tokens(self.size) // 2
         total = sum(part.tokens + writing for part in self.parts)
         with Step("Reading every part", total) as step:
             for number, part in enumerate(self.parts, 1):
@@ -105,5 +105,5 @@ class Survey:
 
     def _prompt(self, sections: Sequence[str], request: str) -> Prompt:
         text = request.format(question=self.question.text)
-        question = Question(text, max_new_tokens=self.note_tokens, may_reason=False)
+        question = Question(text, max_new_tokens=note_tokens(self.size), may_reason=False)
         return self.prompter.opened_by(sections, question).prompt

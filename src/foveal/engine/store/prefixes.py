@@ -72,6 +72,16 @@ class PrefixStore:
             except (OSError, FovealError) as error:
                 self._stop_saving(match, error)
 
+    def stored_tokens(self, ids: Sequence[int]) -> int:
+        """How many of the first tokens of one of the owner's prompts `restore` would give."""
+        traits = self._model.traits
+        is_long = traits.long_rope_from is not None and len(ids) >= traits.long_rope_from
+        match = PrefixMatch(self._key(is_long, OWNER), OWNER, ids)
+        with suppress(OSError):
+            tokens_of = partial(self._tokens_of, match)
+            match.update(self._folder.segments(), tokens_of, allow_parts=not traits.forgets)
+        return match.length
+
     def texts(self) -> Iterator[list[int]]:
         """The tokens of each of the owner's stored texts that no other continues."""
         for is_long in (False, True):

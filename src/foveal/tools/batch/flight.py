@@ -1,12 +1,14 @@
 """The jobs that the engine is answering together."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from foveal.engine.engine import Engine
 from foveal.engine.request import Request, RequestHandle
 from foveal.engine.tokens import Packed, common_packed_prefix, packed, shareable
 from foveal.session.answer import Answer, Prompt, Transcript
+from foveal.tools.batch.forecast import Forecast
 
 # The tokens in memory, for all prompts: so many, or so many beyond the longest.
 _TOKENS, _TOKENS_BEYOND_LONGEST = 16384, 4096
@@ -14,33 +16,48 @@ _TOKENS, _TOKENS_BEYOND_LONGEST = 16384, 4096
 Ended = Iterator[tuple[str, Answer | Exception]]
 
 
+def most_together(tokens: int) -> int:
+    """How many prompts of this length are under way at once, if they share nothing."""
+    return max(_TOKENS // tokens, 1)
+
+
 class Flight:
-    def __init__(self, engine: Engine, most_jobs: int) -> None:
+    """Tells `forecast` of its work, and calls `after_step` after each of the engine's steps."""
+
+    def __init__(
+        self, engine: Engine, most_jobs: int, forecast: Forecast, after_step: Callable[[], None]
+    ) -> None:
         self._engine, self._most_jobs = engine, most_jobs
+        self._forecast, self._after_step = forecast, after_step
         self._prompts: dict[str, Packed] = {}  # Of the jobs under way, by key.
-        self._ended: list[tuple[str, Answer | Exception]] = []
+        self._transcripts: dict[str, Transcript] = {}
+        self._endings: list[tuple[str, Exception | None]] = []
+        self._idle_since = time.perf_counter()
 
     def add(self, key: str, prompt: Prompt, request: Request) -> Ended:
         """Starts a job once there is room, and yields those that end meanwhile."""
-        ids = packed(request.prompts[0])
+        ids, setup = packed(request.prompts[0]), time.perf_counter() - self._idle_since
         while not self._has_room(ids):
             yield from self._step()
         self._engine.pool.clear(but_for=ids)  # Each has the pages of its longest prompt ever.
         transcript = Transcript(prompt, self._engine.model.stats)
-
-        def end(error: Exception | None) -> None:
-            del self._prompts[key]
-            self._ended.append((key, error or transcript.answer()))
-
-        self._prompts[key] = ids
+        self._prompts[key], self._transcripts[key] = ids, transcript
+        self._forecast.begin(key, len(ids), request.max_new_tokens, setup)
+        handle = RequestHandle(
+            transcript.add,
+            lambda error: self._endings.append((key, error)),
+            lambda read, _: self._forecast.report(key, read),
+            transcript.usage,
+        )
         try:
-            self._engine.submit(request, RequestHandle(transcript.add, end, usage=transcript.usage))
+            self._engine.submit(request, handle)
         except Exception as error:
-            end(error)
+            handle.on_end(error)
+        self._idle_since = time.perf_counter()
 
     def land(self) -> Ended:
         """Yields the remaining jobs."""
-        while self._prompts or self._ended:
+        while self._prompts:
             yield from self._step()
 
     def close(self) -> None:
@@ -58,7 +75,16 @@ class Flight:
         return tokens <= max(_TOKENS, max(map(len, prompts)) + _TOKENS_BEYOND_LONGEST)
 
     def _step(self) -> Ended:
-        while not self._ended:
+        while not self._endings:
+            start = time.perf_counter()
             self._engine.step()
-        ended, self._ended = self._ended, []
-        yield from ended
+            written = {key: x.usage.completion_tokens for key, x in self._transcripts.items()}
+            self._forecast.record(time.perf_counter() - start, written)
+            self._after_step()
+        endings, self._endings = self._endings, []
+        for key, error in endings:
+            del self._prompts[key]
+            answer = self._transcripts.pop(key).answer()
+            self._forecast.end(key, answer.finish_reason == "stop")
+            yield key, error or answer
+        self._idle_since = time.perf_counter()

@@ -1,12 +1,13 @@
 """Answering jobs with one model, in this process."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import cast
 
 from foveal.documents.document import Document
+from foveal.documents.sources import Source
 from foveal.errors import FovealError
 from foveal.models.native import NativeModel
 from foveal.session.answer import Answer, Prompt
@@ -17,8 +18,10 @@ from foveal.session.reader import Reader
 from foveal.session.survey import Survey
 from foveal.settings import WeightChoice
 from foveal.tools.batch.flight import Ended, Flight
+from foveal.tools.batch.forecast import Forecast
 from foveal.tools.batch.inputs import Inputs
 from foveal.tools.batch.jobs import Context, Job, Settings
+from foveal.tools.batch.sizing import Lookout
 from foveal.tools.batch.tasks import CHANGED, Outcome, Task
 
 _JOBS_AT_ONCE = 8
@@ -43,10 +46,18 @@ class Worker:
         self._most_jobs = _JOBS_AT_ONCE if is_batched else 1
         self._model_digest = inputs.model_digest()
 
-    def answer(self, tasks: Iterable[Task]) -> Generator[tuple[str, Outcome], None, None]:
-        """Yields the key and outcome of each job as it ends. Several are answered at once."""
-        with closing(Flight(self._model.engine, self._most_jobs)) as flight:
+    def answer(
+        self, tasks: Sequence[Task], on_forecast: Callable[[float], None] | None = None
+    ) -> Generator[tuple[str, Outcome], None, None]:
+        """Yields the key and outcome of each job as it ends. Several are answered at once.
+
+        on_forecast: is told now and then how many seconds are left
+        """
+        forecast, most = Forecast(job.key for task in tasks for job in task.jobs), self._most_jobs
+        lookout = Lookout(forecast, tasks, self._settings, most, self._reader, on_forecast)
+        with closing(Flight(self._model.engine, most, forecast, lookout)) as flight:
             for key, result in self._fly(tasks, flight):
+                forecast.finish(key)
                 yield key, _outcome(result)
 
     def _fly(self, tasks: Iterable[Task], flight: Flight) -> Ended:
@@ -92,7 +103,8 @@ class Worker:
 
     def _reader(self, context: Context) -> Reader:
         inline = [] if context.text is None else [Document("text", context.text)]
-        settings, sources = self._settings.for_session(context), [*context.paths, *inline]
+        sources: list[Source] = [*context.paths, *inline]
+        settings = self._settings.for_session(context)
         corpus = Corpus(sources, settings, self._model.cache, leave_out=self._leave_out)
         return Reader(self._model, corpus, settings)
 
