@@ -51,6 +51,7 @@ def batch(
     pages: options.Pages = None,
     exclude: options.Exclude = None,
     any_order: options.AnyOrder = False,
+    embedder: options.Embedder = None,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
     ray: Annotated[
@@ -87,6 +88,7 @@ def batch(
         max_new_tokens,
         temperature,
         schema=options.schema(schema),
+        embedder=embedder,
         **options.prompting(reasoning, reasoning_budget, template_kwargs),
         **options.reading(whole, passages, parts, passage_tokens, pages, exclude, any_order),
     )

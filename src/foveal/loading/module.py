@@ -29,16 +29,14 @@ from foveal.models.base import Model
 
 
 class LoadedModule:
-    """Runs on the model's own tensors. One that is not enabled yet gets these two settings."""
+    """Runs on the model's own tensors."""
 
-    def __init__(self, model: Any, tokenizer: Any, threshold: float, memory: int | None) -> None:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._decoder = model, decoder_of(model)
         self._check_usable()
         self.name = str(model.name_or_path) or type(model).__name__
         self._hf_tokenizer = _tokenizer_for(model, tokenizer)
         self.tokenizer = wrap_tokenizer(self._hf_tokenizer)
-        if state_of(self._decoder) is None:
-            enable(model, threshold=threshold, memory=memory)
         config = model.config.get_text_config(decoder=True)
         self.summary = ModelSummary(
             context_length_of(config),
@@ -51,6 +49,11 @@ class LoadedModule:
     def open(self) -> OpenedModel:
         origin = Origin(self.name, weight_format(self._decoder), "", {}, None, {})
         return OpenedModel(origin, self)
+
+    def enable(self, threshold: float, memory: int | None) -> None:
+        """A model that is already enabled keeps its own settings."""
+        if state_of(self._decoder) is None:
+            enable(self._model, threshold=threshold, memory=memory)
 
     @property
     def threshold(self) -> float:

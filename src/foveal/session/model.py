@@ -65,12 +65,15 @@ class SharedModel:
         else:
             from foveal.loading import module  # Whoever has such a model has imported torch.
 
-            self._module = module.LoadedModule(name_or_model, tokenizer, threshold, self.memory)
+            self._module = module.LoadedModule(name_or_model, tokenizer)
             self.opened = self._module.open()
-            self.threshold, self.memory = self._module.threshold, self._module.memory
         self.name, self.weights = self.opened.name, self.opened.weights
         self.is_converted = self.opened.is_converted
-        self._check_has(weights=weights, threshold=threshold, memory=memory)
+        if self._module:
+            self._check_has(_given(weights=weights))  # A mistake must not leave it enabled.
+            self._module.enable(threshold, self.memory)
+            self.threshold, self.memory = self._module.threshold, self._module.memory
+            self._check_has(_given(threshold=threshold, memory=memory))
 
     @property
     def context_length(self) -> int | None:
@@ -103,14 +106,15 @@ class SharedModel:
         """Another model, or this one with other options. A name inherits those not given."""
         if model is None and all(self._has(*option) for option in options.items()):
             return self
+        inherited: dict[str, Any] = {} if isinstance(model, SharedModel) else {"cache": self.cache}
         if model is None:
-            model, options = self._source, {"tokenizer": self._given_tokenizer} | options
+            model, inherited["tokenizer"] = self._source, self._given_tokenizer
         if isinstance(model, str | os.PathLike):
-            own = {"weights": self._given_weights, "threshold": self.threshold}
-            options = own | {"memory": self.memory} | options
-        if not isinstance(model, SharedModel):
-            options = {"cache": self.cache} | options
-        return shared(model, **options)
+            inherited |= {"weights": self._given_weights, "threshold": self.threshold}
+            inherited |= {"memory": self.memory}
+        other = shared(model, **inherited | options)
+        other._check_has(options)
+        return other
 
     def _has(self, name: str, value: Any) -> bool:
         if name == "weights":
@@ -119,10 +123,10 @@ class SharedModel:
             return value is self._given_tokenizer
         return bool((memory_size(value) if name == "memory" else value) == getattr(self, name))
 
-    def _check_has(self, **options: Any) -> None:
-        """Refuses options that it is too late for. One at its default counts as not given."""
+    def _check_has(self, options: dict[str, Any]) -> None:
+        """Refuses options that it is too late for."""
         for name, value in options.items():
-            if value != DEFAULTS[name] and not self._has(name, value):
+            if not self._has(name, value):
                 raise FovealError(
                     f"{self.name} is already loaded, so its {name} cannot be set here; "
                     f"give {name}= where the model is loaded"
@@ -143,5 +147,10 @@ def shared(model: AnyModel, **options: Any) -> SharedModel:
         with _around_modules_lock:
             found = _around_modules.get(key) or SharedModel(model, **options)
             model = _around_modules[key] = found
-    model._check_has(**options)
+    model._check_has(_given(**options))
     return model
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """A signature cannot tell an argument at its default from none."""
+    return {name: value for name, value in options.items() if value != DEFAULTS[name]}

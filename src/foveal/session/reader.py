@@ -24,7 +24,9 @@ from foveal.session.question import Question
 from foveal.session.settings import MIN_PASSAGE_TOKENS, Settings
 from foveal.session.survey import TAKE_NOTES, Survey
 
-PASSAGE_TOKENS = 4000  # Also the size of a part.
+# Also the size of a part. Reading is still near its full speed at this depth, and the longest note
+# takes about as long as its part.
+PASSAGE_TOKENS = 4000
 # Outside these shares of the window, an estimate of the documents' tokens spares counting them.
 _SURELY_FITS, _SURELY_TOO_LONG = 0.5, 1.25
 _FIRST_TURN_TOKENS = 256

@@ -17,19 +17,14 @@ Answerer = Callable[[Prompt, Callable[[int, int], None]], Answer]
 
 _NOTE_TOKENS = 256
 _WRITING_COST = 6  # Of a token, in tokens read. Only the bar depends on it.
-# These come after the text, so that a later question finds every part in the prefix store.
-TAKE_NOTES = (
-    "{question}\n\nThe text above is one part of the documents. Briefly note what this part "
-    "contributes to the answer, with its names and numbers. Use only the text above."
-)
+# These come after the text, so that a later question finds every part in the prefix store. A small
+# model that is asked for notes, or told that it may find nothing, misses more facts.
+TAKE_NOTES = "{question}\n\nAnswer briefly, from the text above alone."
 _MERGE_NOTES = (
     "{question}\n\nMerge the notes above into one brief note that keeps every name and number "
     "that bears on the question."
 )
-_NOTES_LEAD = (
-    "The documents were read in parts. These are the notes on each part, in order. Combine all of "
-    "them into one answer."
-)
+_COMBINE = "Each note above is on only one part of the documents. Combine all of them to answer."
 
 
 def note_tokens(size: int) -> int:
@@ -69,7 +64,7 @@ class Survey:
                 for group in groups:
                     notes.append(self._merge(group, answerer) if len(group) > 1 else group[0])
                     step.advance()
-        sections = [_NOTES_LEAD, *(note.section for note in notes)]
+        sections = [*(note.section for note in notes), _COMBINE]
         plan = self.prompter.fit(
             self.question, self.history, lambda turns: [*[()] * len(turns), sections]
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from foveal.tools.batch.costs import Costs, Load
 
 _USUAL_ANSWER_TOKENS = 60  # Counts as one answer, among those that have ended.
+_USUAL_CHUNK_TOKENS = 256  # Chunks are shorter beside answers, and longer alone.
 
 
 @dataclass
@@ -25,13 +26,13 @@ class Work:
 class Forecast:
     """Jobs go by their keys. Those that were not sized count as the mean of those that were."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], costs: Costs) -> None:
         self.unsized = set(keys)
         self._sized: list[Sequence[Work]] = []
         self._waiting: dict[str, deque[Work]] = {}
         self._running: dict[str, Work] = {}
         self._admitted: set[str] = set()
-        self._costs, self._read, self._read_depth = Costs(), 0, 0.0
+        self._costs, self._read, self._read_depth = costs, 0, 0.0
         self._written, self._stops = _USUAL_ANSWER_TOKENS, 1
         self._setups: list[float] = []
 
@@ -64,8 +65,8 @@ class Forecast:
             work = self._running[key]
             new, work.written = total - work.written, total
             tokens, depth = tokens + new, depth + new * (work.prompt + total)
-        is_decoding = tokens > 0 and not self._read
-        self._costs.record(Load(self._read, self._read_depth, is_decoding, tokens, depth), seconds)
+        passes = int(tokens + self._read > 0)
+        self._costs.record(Load(self._read, self._read_depth, passes, tokens, depth), seconds)
         self._read, self._read_depth, self._written = 0, 0.0, self._written + tokens
 
     def end(self, key: str, has_stopped: bool) -> None:
@@ -99,9 +100,11 @@ class Forecast:
             read, written = max(work.prompt - 1 - work.read, 0), self._tokens_to_come(work)
             read_depth = read * (work.read + work.prompt) / 2
             written_depth = written * (work.prompt + work.written + written / 2)
-            passes = written / min(work.company, most_company)
+            passes = read / _USUAL_CHUNK_TOKENS + written / min(work.company, most_company)
             loads.append(Load(read, read_depth, passes, written, written_depth))
-        return Load(*map(sum, zip(*loads, strict=True)))
+        total = Load(*map(sum, zip(*loads, strict=True)))
+        longest = max((load.written for load in loads), default=0)  # It outlasts its company.
+        return total._replace(passes=total.passes + longest / 2)
 
     def _tokens_to_come(self, work: Work) -> float:
         """As if each token had the same chance of being the last, which answers that are cut or

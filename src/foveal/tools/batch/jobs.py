@@ -44,6 +44,7 @@ class Settings:
     exclude: tuple[str, ...] = field(default=(), compare=False)
     passage_tokens: int | None = None
     any_order: bool = False
+    embedder: str | None = None
 
     @property
     def keyed(self) -> "Settings":
@@ -64,6 +65,7 @@ class Settings:
             exclude=context.exclude,
             pages=context.pages or None,
             encoding=self.encoding,
+            embedder=self.embedder,
             **self.prompting,
         )
 

@@ -108,4 +108,6 @@ def _survey_works(reader: Reader, question: Question, own: int, is_stored: bool)
     size, total = reader.budget(question), reader.estimated_tokens
     count, note = math.ceil(total / (0.85 * size)), note_tokens(size)
     part = Work(total // count if is_stored else 0, total // count + own, note)
-    return [*[part] * count, Work(0, own + count * note // 2, question.max_new_tokens)]
+    notes = count * note * 3 // 4
+    merges = [Work(0, size, note)] * (notes // (size - note) if notes > size else 0)
+    return [*[part] * count, *merges, Work(0, own + min(notes, size), question.max_new_tokens)]

@@ -17,6 +17,7 @@ from foveal.session.prompter import Prompter
 from foveal.session.reader import Reader
 from foveal.session.survey import Survey
 from foveal.settings import WeightChoice
+from foveal.tools.batch.costs import Costs, doubling_depth
 from foveal.tools.batch.flight import Ended, Flight
 from foveal.tools.batch.forecast import Forecast
 from foveal.tools.batch.inputs import Inputs
@@ -53,7 +54,8 @@ class Worker:
 
         on_forecast: is told now and then how many seconds are left
         """
-        forecast, most = Forecast(job.key for task in tasks for job in task.jobs), self._most_jobs
+        costs, most = Costs(doubling_depth(self._model.engine.model)), self._most_jobs
+        forecast = Forecast((job.key for task in tasks for job in task.jobs), costs)
         lookout = Lookout(forecast, tasks, self._settings, most, self._reader, on_forecast)
         with closing(Flight(self._model.engine, most, forecast, lookout)) as flight:
             for key, result in self._fly(tasks, flight):
