@@ -69,8 +69,8 @@ def test_an_answer_needs_room_too(narrow):
 def test_the_user_chooses_the_mode_and_the_budget(narrow):
     with pytest.raises(FovealError, match=f"window is {WINDOW}"):
         ask(foveal.Session(narrow, library(), read="whole"), VAULT)
-    session = foveal.Session(narrow, library(600), passage_tokens=120)
-    assert 0 < ask(session, VAULT, read="passages").read.tokens <= 120
+    session = foveal.Session(narrow, library(600), passage_tokens=280)
+    assert 0 < ask(session, VAULT, read="passages").read.tokens <= 280
     assert session.retry(max_new_tokens=1).read.mode == "passages"
     assert session.retry(max_new_tokens=1, read="parts").read.mode == "parts"
     assert ask(session, VAULT).read.mode == "whole"

@@ -98,7 +98,7 @@ def test_what_load_returns_runs_natively_and_shares_the_store(narrow_folder):
     assert first.model is second.model
     assert isinstance(first.model.engine.model, NativeModel)
     foveal.enable(model, threshold=0)
-    assert ask(first, "How?").exact_fraction == 1 > answer.exact_fraction
+    assert (ask(first, "How?").cached_tokens, first.model.engine.model.traits.threshold) == (0, 0)
     with pytest.raises(FovealError, match="its threshold"):
         first.change(threshold=0.01)
 

@@ -28,7 +28,9 @@ def simulate(folder, monkeypatch, documents, stored=0):
         """A machine whose costs are in other proportions than the forecast expects."""
         for span in spans:
             depth = len(span.cache) / 3000
-            now[0] += 0.02 + 0.06 * depth if span.num_logits else len(span.tokens) * 0.01 * (1 + depth)
+            now[0] += (
+                0.02 + 0.06 * depth if span.num_logits else len(span.tokens) * 0.01 * (1 + depth)
+            )
         now[0] += 0.2
         return forward(self, spans)
 
@@ -72,7 +74,7 @@ def test_within_a_third_once_a_tenth_is_done(
 
 def test_jobs_that_are_not_sized_count_as_those_that_are():
     forecast = Forecast(map(str, range(10)), Costs(depth=10**9))
-    forecast.begin("0", 1001, 0, setup_seconds=1)
+    forecast.begin("0", Work(0, 1001, 0), setup_seconds=1)
     forecast.report("0", 0)
     forecast.report("0", 1000)
     forecast.record(5, {})

@@ -8,7 +8,7 @@ from foveal.engine.engine import Engine
 from foveal.engine.request import Request, RequestHandle
 from foveal.engine.tokens import Packed, common_packed_prefix, packed, shareable
 from foveal.session.answer import Answer, Prompt, Transcript
-from foveal.tools.batch.forecast import Forecast
+from foveal.tools.batch.forecast import Forecast, Work
 
 # The tokens in memory, for all prompts: so many, or so many beyond the longest.
 _TOKENS, _TOKENS_BEYOND_LONGEST = 16384, 4096
@@ -41,8 +41,9 @@ class Flight:
             yield from self._step()
         self._engine.pool.clear(but_for=ids)  # Each has the pages of its longest prompt ever.
         transcript = Transcript(prompt, self._engine.model.stats)
+        shared = max((common_packed_prefix(ids, x) for x in self._prompts.values()), default=0)
+        self._forecast.begin(key, Work(shared, len(ids), request.max_new_tokens), setup)
         self._prompts[key], self._transcripts[key] = ids, transcript
-        self._forecast.begin(key, len(ids), request.max_new_tokens, setup)
         handle = RequestHandle(
             transcript.add,
             lambda error: self._endings.append((key, error)),

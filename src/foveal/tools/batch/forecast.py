@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foveal.tools.batch.costs import Costs, Load
 
@@ -42,11 +42,16 @@ class Forecast:
             self.unsized.remove(key)
             self._waiting[key] = deque(works)
 
-    def begin(self, key: str, prompt: int, limit: int | None, setup_seconds: float) -> None:
-        """A request is submitted, after so long was spent on its documents and its prompt."""
+    def begin(self, key: str, work: Work, setup_seconds: float) -> None:
+        """A request is submitted, after so long was spent on its documents and its prompt.
+
+        Its `read` is what it shares with those under way, which read that for it.
+        """
         self.unsized.discard(key)
-        expected = works.popleft() if (works := self._waiting.get(key)) else Work(0, prompt, limit)
-        self._running[key] = Work(min(expected.read, prompt), prompt, limit, expected.company)
+        expected = works.popleft() if (works := self._waiting.get(key)) else work
+        self._running[key] = replace(
+            work, read=max(work.read, expected.read), company=expected.company
+        )
         self._setups.append(setup_seconds)
 
     def report(self, key: str, read: int) -> None:
