@@ -62,14 +62,16 @@ def simulate(folder, monkeypatch, documents, stored=0):
     [(SHORT + LONG, 0), (LONG + SHORT, 0), (SHORT + LONG[:2], 2)],
     ids=["long last", "long first", "long ones stored"],
 )
-def test_within_a_third_once_a_tenth_is_done(
+def test_the_forecast_holds_from_a_tenth_of_the_time_on(
     small_folder, tmp_path, monkeypatch, documents, stored
 ):
     monkeypatch.chdir(tmp_path)
     found = simulate(small_folder, monkeypatch, documents, stored)
     ratios = [ratio for share, ratio in found if 0.1 <= share <= 0.85]
     assert len(ratios) > 20
-    assert 2 / 3 < min(ratios) <= max(ratios) < 4 / 3
+    assert 0.6 < min(ratios) <= max(ratios) < 4 / 3
+    # Until some answers have been seen, their length is a guess. This model's never end.
+    assert min(ratio for share, ratio in found if 0.25 <= share <= 0.85) > 2 / 3
 
 
 def test_jobs_that_are_not_sized_count_as_those_that_are():
