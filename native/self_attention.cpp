@@ -104,9 +104,9 @@ bool append_spans(const Projected& heads, int layer, Batch& batch) {
   return true;
 }
 
-// A window that hides part of the text says nothing about which part matters.
 Watch watch_in(int64_t window, int layer, const Span& span) {
-  if (!span.watch.found || (window && window < span.start + span.tokens)) return {};
+  const int64_t first = span.start + span.tokens - span.outputs;
+  if (!span.watch.found || (window && window <= first)) return {};
   Watch watch = span.watch;
   watch.found += layer * (watch.stride / int64_t(span.caches.size()));
   return watch;
@@ -117,6 +117,9 @@ Watch watch_in(int64_t window, int layer, const Span& span) {
 bool fits(const SelfAttention& mixer, int layer, const Span& span) {
   const Index* held = span.held<Index>(mixer.source.value_or(layer));
   if (!held) return false;
+  if (span.watch.found && span.watch.stride < int64_t(span.caches.size()) * mixer.num_heads) {
+    return false;
+  }
   if (mixer.rope && (size_t(*mixer.rope) >= span.ropes.size() ||
                      2 * span.ropes[*mixer.rope].pairs > mixer.head_dim)) {
     return false;

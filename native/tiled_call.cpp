@@ -167,7 +167,7 @@ void TiledCall::finish(const Job& job) {
         *call_.log_sums.row(batch, head + g, query) =
             normaliser.top / kLog2E - std::log(normaliser.inverse);
       }
-      if (tile.first + position >= first_watched_) write_attended(job, row, normaliser);
+      if (is_watched(tile.first + position)) write_attended(job, row, normaliser);
       if (call_.exact) mark_exact(job, row);
     }
   }
@@ -202,6 +202,11 @@ TiledCall::Normaliser TiledCall::write_output(const Job& job, int row, float* ou
     }
   }
   return {top, inverse};
+}
+
+// A window that hides part of the text says nothing about which part matters.
+bool TiledCall::is_watched(int64_t position) const {
+  return position >= first_watched_ && (!call_.rules.window || position < call_.rules.window);
 }
 
 void TiledCall::write_attended(const Job& job, int row, Normaliser normaliser) const {

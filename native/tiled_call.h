@@ -64,6 +64,7 @@ class TiledCall {
   Job make_job(int64_t number, Carver& carver) const;
   float max_value_step(const Job& job) const;
   Normaliser write_output(const Job& job, int row, float* out) const;
+  bool is_watched(int64_t position) const;
   void write_attended(const Job& job, int row, Normaliser normaliser) const;
   void mark_exact(const Job& job, int row) const;
   void count(const Job& job);

@@ -206,7 +206,7 @@ def test_drafts_are_counted_and_change_no_answer(run, folder, monkeypatch):
     monkeypatch.setattr(Lookup, "guesses", lambda self: iter([(5, 1.0), (6, 1.0)]))
     Path("a.txt").write_text(prose(500))
     ask = ["ask", "a.txt", "-q", "Why?", "--model", folder, "--max-new-tokens", 20, "--json"]
-    plain, drafted = run(*ask), run(*ask, "--draft", "lookup")
+    plain, drafted = run(*ask, "--draft", "none"), run(*ask)
     assert json.loads(drafted.out)["answer"] == json.loads(plain.out)["answer"]
     assert json.loads(drafted.out)["drafted_tokens"] == 2 * 18 + 1
     assert "drafted ones accepted" in drafted.err[-1]

@@ -79,3 +79,11 @@ def test_windows_and_an_empty_range_name_nothing():
     assert (found["weight"] > 0).all((0, 2)).tolist() == is_full
     assert (found["weight"] > 0).any((0, 2)).tolist() == is_full
     assert not watched(model, IDS, range(0))[0]["weight"].any()
+
+
+def test_a_window_is_watched_up_to_its_own_length_whatever_the_pass():
+    dense = varied("gemma2")
+    layer, window = dense.config.layer_types.index("sliding_attention"), dense.config.sliding_window
+    ids = IDS[: window + 3]
+    found, _ = watched(native(foveal.enable(dense)), ids, range(5), wanted=6, first=2)
+    assert (found["weight"][:, layer] > 0).all(1).tolist() == [True] * 3 + [False] * 3
