@@ -156,8 +156,7 @@ __attribute__((noinline)) void multiply_rows(RotatedStrip strip, int pass,
 #pragma GCC unroll 1  // Unrolled, the slices would be interleaved and their sums spilled.
     for (int output = 0; output < kStrip; output += kVectors * kLanes) {
       I sums[Rows][kVectors];
-      FOVEAL_UNROLL  // Or GCC would broadcast the inputs once for all slices, onto the stack.
-          for (int r = 0; kVectors < kStripVectors && r < Rows; ++r) asm("" : "+r"(x[r]));
+      if (kVectors < kStripVectors) hide_from_hoisting(x);
 #ifdef FOVEAL_SIMD_I8MM
       if constexpr (Rows % 2 == 0) {
         matrix_group<Streaming>(levels_of(strip, group), output, x, sums);

@@ -40,4 +40,11 @@ FOVEAL_INLINE void in_passes(int count, Body body) {
   for (; i < count; i += Most) body(Count<Most>{}, Count<false>{}, i);
 }
 
+// For a loop over slices. Otherwise GCC would broadcast the inputs once for all, onto the stack.
+template <class Input, int Rows>
+FOVEAL_INLINE void hide_from_hoisting(const Input* (&inputs)[Rows]) {
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) asm("" : "+r"(inputs[r]));
+}
+
 }  // namespace foveal::FOVEAL_TARGET
