@@ -109,11 +109,12 @@ def test_no_color(terminal, monkeypatch):
         "t[i](x) ![alt](a.png) [1]: note",
         "#include ~~gone~~ `open",
         "| no table |",
+        "|\n|",
         "+ added",
     ],
 )
 def test_text_that_looks_like_markup_stays(terminal, text):
-    assert draw(text, terminal()).rows() == [text, ""]
+    assert draw(text, terminal()).rows() == [*text.split("\n"), ""]
 
 
 def test_control_codes_are_not_obeyed(terminal):

@@ -18,7 +18,7 @@ def is_row(line: str) -> bool:
 
 def starts_table(header: str, line: str, width: int) -> bool:
     cells = _cells(line)
-    fits = len(cells) * (_NARROWEST + _GAP) <= width
+    fits = 0 < len(cells) * (_NARROWEST + _GAP) <= width
     return fits and len(cells) == len(_cells(header)) and all(map(_DELIMITER.fullmatch, cells))
 
 
