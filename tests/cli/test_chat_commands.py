@@ -15,6 +15,7 @@ from foveal.cli.chat.commands import BY_NAME
 from foveal.cli.chat.completion import ChatCompleter
 from foveal.cli.chat.messages import grouped, unquoted
 from foveal.cli.chat.settings import SETTINGS
+from foveal.loading import names
 
 from helpers.scripted import scripted
 from helpers.text import prose
@@ -75,10 +76,11 @@ def test_settings_change_the_next_answer(talk, small_folder):
     assert result.code == 0
 
 
-def test_the_model_changes_only_if_the_new_one_loads(talk, tmp_path, chats):
+def test_the_model_changes_only_if_the_new_one_loads(talk, tmp_path, chats, monkeypatch):
     other = scripted(tmp_path / "other", ["Because", "<end>"])
+    monkeypatch.setattr(names, "RECOMMENDED", [names.Recommended("short", "other", 1)])
     shutil.copytree(other, "hollow", ignore=shutil.ignore_patterns("*.safetensors"))
-    result = talk("Why?|/model hollow|/retry 0|/model other|Why?|/save a")
+    result = talk("Why?|/model hollow|/retry 0|/model short|Why?|/save a")
     first, again, last = result.answers
     assert (again["answer"], again["model"], len(result.errors)) == (
         first["answer"],
@@ -101,6 +103,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(talk):
         "/set temperature nan": "temperature takes a number from 0 up",
         "/set length 0": "max-new-tokens takes a whole number from 1 up",
         "/set read all": "read takes one of auto, whole, passages, parts, not 'all'",
+        "/set quiet on": "/set quiet takes nothing after it; /set stats does",
         "/set threshold 2": "from 0 to 1",
         "/set template-kwargs [1]": "takes an object",
         "/set draft nowhere": "nowhere",

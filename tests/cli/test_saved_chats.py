@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from fpdf import FPDF
 
 from foveal.cli.chat import folder, loop
 from foveal.cli.chat.saver import Saver
@@ -76,6 +77,52 @@ def test_changed_and_missing_documents_are_named(talk, chats):
     assert (questions(chats), result.answers[0]["new_tokens"]) == ({"a": ["Why?", "How?"]}, 2)
     Path("b.txt").write_text("Back again.")
     assert talk("Who?", "-r", "a").answers[0]["read"]["files"] == 4
+
+
+def test_what_was_left_out_stays_out(talk, monkeypatch):
+    Path("src/tests").mkdir(parents=True)
+    Path("docs").mkdir()
+    inside = "a.txt", "dropped.txt", "tests/b.txt", "tests/kept.txt"
+    for name in (*(f"src/{x}" for x in inside), "docs/c.txt", "docs/d.txt"):
+        Path(name).write_text("Text.")
+    patterns = "src/tests/*", "!./src/tests/kept.txt", "docs/d.txt"
+    options = "src", "docs/c.txt", "docs/d.txt", *(f"--exclude={x}" for x in patterns)
+    talk("/drop src/dropped.txt|/save a", *options)
+    Path("src").rename("away")
+    talk("Why?", "-c")
+    Path("away").rename("src")
+    monkeypatch.chdir("docs")
+    result = talk("/docs", "-c")
+    names = [line.split()[0] for line in result.err if line.endswith("characters")]
+    assert names == ["src/a.txt", "src/tests/kept.txt", "c.txt"]
+    assert not [line for line in result.warnings if "pattern" in line]
+
+
+def test_pages_typed_on_resuming_are_checked_with_the_new_files(talk):
+    pdf = FPDF()
+    pdf.set_font("helvetica")
+    for text in ("One.", "Two.", "Three."):
+        pdf.add_page()
+        pdf.cell(text=text)
+    pdf.output("b.pdf")
+    Path("a.txt").write_text("Text.")
+    talk("/save a", "a.txt")
+    assert "needs a file with pages" in talk("", "-c", "--pages", 2).errors[0]
+    result = talk("/docs", "-c", "b.pdf", "--pages", "b.pdf:2")
+    assert (result.err[-1].endswith("  1 page"), result.warnings) == (True, [])
+
+
+def test_a_path_gets_only_a_copy(talk, chats):
+    talk("Why?|/save copy.json|/undo|How?")
+    assert (questions(Path()), questions(chats)) == ({"copy": ["Why?"]}, {})
+
+
+def test_only_a_chat_that_is_saved_whole_is_said_to_be(talk):
+    result = talk("Why?|/save a|/clear|Why?|/save b|How?|/save copy.json|/clear", "--no-save")
+    assert [line for line in result.err if line.startswith("Started")] == [
+        "Started over. The earlier chat stays saved as a.",
+        "Started over.",
+    ]
 
 
 def test_a_terminal_saves_each_chat_in_a_private_file(talk, at_a_terminal, chats, run, monkeypatch):

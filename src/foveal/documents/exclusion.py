@@ -1,6 +1,7 @@
 """The files that a user leaves out, by patterns as in `.gitignore`."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,11 +41,34 @@ class Exclusion:
             return self.within(Path())(whole.relative_to(Path.cwd()))
         return self.within(path.parent)(Path(path.name))
 
+    def from_anywhere(self, folders: Sequence[Path]) -> tuple[str, ...]:
+        """Patterns that leave out the same once these folders are given as absolute paths."""
+        patterns = []
+        for pattern in self.patterns:
+            sign, plain = "!" * pattern.startswith("!"), pattern.removeprefix("!")
+            others = dict.fromkeys(
+                sign + folder.absolute().as_posix() + rest
+                for folder in folders
+                for rest in _spellings(plain, folder)[1:]
+                if rest not in _spellings(plain, folder.absolute())
+            )
+            patterns += [pattern, *others]
+        return tuple(patterns)
+
     def warn_unused(self) -> None:
         """A mistyped pattern lets in what the user meant to keep out."""
         for pattern in self.patterns:
             if pattern not in self._used:
-                warnings.warn(f"no file matches the excluded pattern {pattern!r}", stacklevel=1)
+                warnings.warn(_unused(pattern), stacklevel=1)
+
+    def never_warn(self) -> None:
+        """Of these patterns, in this process."""
+        for pattern in self.patterns:
+            warnings.filterwarnings("ignore", re.escape(_unused(pattern)))
+
+
+def _unused(pattern: str) -> str:
+    return f"no file matches the excluded pattern {pattern!r}"
 
 
 def _spellings(pattern: str, folder: Path) -> list[str]:

@@ -11,7 +11,6 @@ from foveal.errors import FovealError
 from foveal.host.threads import set_threads
 from foveal.progress import Step
 from foveal.settings import DEFAULT_WEIGHTS, memory_size
-from foveal.system import expand_wildcards
 
 
 def chat(
@@ -60,8 +59,8 @@ def chat(
     from foveal.cli.chat.loop import converse, is_interactive
     from foveal.cli.chat.opening import open_new, open_saved
 
-    files = expand_wildcards(files or [])
-    if "-" in files:
+    paths = [source for source in options.sources(files or []) if isinstance(source, str)]
+    if "-" in (files or []):
         raise FovealError("chat reads its questions from standard input; give documents as files")
     if go_on and resume is not None:
         raise FovealError("--continue and --resume exclude each other; give one")
@@ -86,9 +85,9 @@ def chat(
     with Step("Starting"):
         set_threads(threads)
         if path is None:
-            opened = open_new(files, **choices, **local)
+            opened = open_new(paths, **choices, **local)
         else:
-            opened = open_saved(path, files, **_given(context, choices), **local)
+            opened = open_saved(path, paths, **_given(context, choices), **local)
     saving: Saving = "always" if is_interactive() else "once named"
     display = Display(as_json, markdown=not raw, thoughts=not hide_reasoning, parts="/parts")
     conversation = Conversation(opened, display, "on request" if no_save or no_cache else saving)

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from foveal.cli.chat import folder
 from foveal.cli.chat.conversation import Conversation
 from foveal.cli.chat.listing import listing
 from foveal.cli.chat.saver import Saver
-from foveal.cli.chat.settings import SETTINGS, find_setting, number
+from foveal.cli.chat.settings import SETTINGS, find_setting, number, words
 from foveal.cli.console import note, notes
 from foveal.cli.streaming import show_turns
 from foveal.cli.wording import aligned, counted, listed, shortened, suggestion
@@ -83,7 +82,7 @@ def _parts(conversation: Conversation, question: str) -> None:
 
 
 def _clear(conversation: Conversation, _: str) -> None:
-    name = conversation.name
+    name = conversation.name if conversation.is_saved else None
     conversation.start_over()
     note("Started over." + (f" The earlier chat stays saved as {name}." if name else ""))
 
@@ -98,7 +97,8 @@ def _history(conversation: Conversation, _: str) -> None:
 def _add(conversation: Conversation, text: str) -> None:
     added = conversation.session.add(*(path for word in _paths(text) for path in _matches(word)))
     chat = conversation.chat
-    chat.missing = [source for source in chat.missing if source not in chat.paths()]
+    paths = set(chat.paths())
+    chat.missing = [source for source in chat.missing if source not in paths]
     note(f"Added {listed([x.name for x in added])}." if added else "There is nothing new in that.")
 
 
@@ -135,6 +135,8 @@ def _set(conversation: Conversation, text: str) -> None:
         _model(conversation, value)
     else:
         setting, implied = find_setting(word)
+        if implied == "off" and value:  # Or `/set quiet on` would do the opposite.
+            raise FovealError(f"/set {word} takes nothing after it; /set {setting.name} does")
         if value or implied:
             setting.change(conversation, value or implied)
         notes(f"{setting.name}: {setting.value(conversation)}".split("\n"))
@@ -165,13 +167,9 @@ def _model(conversation: Conversation, name: str) -> None:
 
 
 def _save(conversation: Conversation, name: str) -> None:
-    chat = conversation.chat
     if not (name or conversation.name or conversation.session.turns):
         raise FovealError("there is no turn to name the chat after; give /save a name")
-    if name:
-        chat.saver.save_as(path := folder.path_of(name), chat.to_saved())
-    else:
-        path = chat.saver.update(chat.to_saved())
+    path = conversation.save(folder.path_of(name) if name else None)
     note(f"Saved as {folder.name_of(path)}.")
 
 
@@ -224,10 +222,9 @@ def _paths(text: str) -> list[str]:
     if os.path.lexists(_expanded(text)):
         return [_expanded(text)]
     try:
-        words = shlex.split(text.replace("\\", "\\\\") if os.sep == "\\" else text)
-    except ValueError as error:
-        raise FovealError(f"cannot tell the paths in {text}: {str(error).lower()}") from None
-    return [_expanded(word) for word in words]
+        return [_expanded(word) for word in words(text)]
+    except ValueError:
+        raise FovealError(f"cannot tell the paths in {text}: no closing quotation") from None
 
 
 def _matches(word: str) -> list[str]:

@@ -66,18 +66,32 @@ class Conversation:
             return "Nothing is saved until you /save."
         return f"This chat is saved{f' as {self.name}' if self.name else ''} after each turn."
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether its file holds all of it."""
+        return self.name is not None and self._state() == self._saved_state
+
+    def save(self, path: Path | None = None) -> Path:
+        """By default to its own file. Returns the one that was written."""
+        state, saver = self._state(), self.chat.saver
+        if path is None:
+            path = saver.update(self.chat.to_saved())
+        else:
+            saver.save_as(path, self.chat.to_saved())
+        if path == saver.path:
+            self._saved_state = state
+        return path
+
     def save_changes(self) -> bool:
         """False if that failed. The next call tries again."""
-        state, saver = self._state(), self.chat.saver
-        if not self._saves or state == self._saved_state or not (self.name or self.session.turns):
+        if not self._saves or self.is_saved or not (self.name or self.session.turns):
             return True
-        is_new = saver.path is None
+        is_new = self.name is None
         try:
-            saver.update(self.chat.to_saved())
+            self.save()
         except FovealError as error:
             note(f"warning: the chat is not saved: {error}")
             return False
-        self._saved_state = state
         if is_new:
             aside(f"Saved as {self.name}. `foveal chat -c` resumes it.")
         return True

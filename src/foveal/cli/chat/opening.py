@@ -12,10 +12,12 @@ from foveal.cli.chat.saver import Saver
 from foveal.cli.console import note
 from foveal.cli.wording import listed
 from foveal.documents.document import Document
+from foveal.documents.exclusion import Exclusion
 from foveal.documents.page_ranges import PageRanges
 from foveal.documents.sources import read_documents
 from foveal.errors import FovealError
 from foveal.host.digest import digest
+from foveal.loading.names import full_name
 from foveal.session.model import SharedModel
 from foveal.session.session import Session
 
@@ -23,37 +25,53 @@ from foveal.session.session import Session
 @dataclass
 class OpenChat:
     session: Session
-    model: str  # As given.
+    model: str  # As given, but for a short name.
     weights: str  # As asked for: a GGUF keeps its own types.
     temperature: float
     max_new_tokens: int | None
     saver: Saver = field(default_factory=Saver)
     missing: list[str] = field(default_factory=list)  # Sources that a later resume tries again.
+    resumed: SavedChat | None = None  # It tells what became of those.
     is_kept: bool = True  # False once the user has deleted its file.
     _digests: tuple[Sequence[Document], dict[str, str]] = ((), {})
 
     def change_model(self, name: str | None, **loading: Any) -> None:
+        name = name and full_name(name)
         # Loaded first, since only that shows whether its weights are whole.
         self.session.change(self.session.model.changed(name, **loading).load())
         self.model, self.weights = name or self.model, loading.get("weights", self.weights)
 
     def paths(self) -> list[str]:
-        """Of the sources. Text that came through a pipe has none."""
-        return [str(Path(x).absolute()) for x in self.session.sources if isinstance(x, str)]
+        """Of the sources. From another folder, a pattern might not leave out a named file again."""
+        exclusion = Exclusion(self.session.settings.exclude)
+        return [str(x.absolute()) for x in self._given() if x.is_dir() or not exclusion.has_file(x)]
+
+    def _given(self) -> list[Path]:
+        """Text that came through a pipe has no path."""
+        return [Path(x) for x in self.session.sources if isinstance(x, str)]
 
     def to_saved(self) -> SavedChat:
         session = self.session
         values: dict[str, Any] = {**vars(session.settings), "weights": self.weights}
         values["threshold"] = session.model.threshold
         values["embedder"] = values["embedder"] and _from_anywhere(values["embedder"])
+        folders = [path for path in self._given() if path.is_dir()]
+        values["exclude"] = Exclusion(values["exclude"]).from_anywhere(folders)
+        sources, state = self.paths(), session.state()
+        if self.missing and self.resumed:  # They keep their places, and what was dropped of them.
+            for source in self.missing:
+                sources.insert(self.resumed.sources.index(source), source)
+            dropped = self.resumed.conversation.get("dropped_documents", ())
+            unread = {*dropped} - self.digests().keys()
+            state["dropped_documents"] = sorted({*state["dropped_documents"], *unread})
         return SavedChat(
             _from_anywhere(self.model),
             SavedSettings(**{each.name: values[each.name] for each in fields(SavedSettings)}),
             self.temperature,
             self.max_new_tokens,
-            tuple(dict.fromkeys([*self.paths(), *self.missing])),
+            tuple(dict.fromkeys(sources)),
             self.digests(),
-            session.state(),
+            state,
         )
 
     def digests(self) -> dict[str, str]:
@@ -82,6 +100,8 @@ def open_saved(
     """`changes` replace saved choices. The model of `before` is used again if it is the same."""
     saver = Saver()
     saved = saver.open(path)
+    Exclusion(saved.settings.exclude).never_warn()  # They were checked when they were typed.
+    pages = changes.pop("pages", None)  # They may be those of `files`, so they come after them.
     keywords = asdict(saved.settings) | changes
     name, weights = keywords.pop("model", saved.model), keywords["weights"]
     temperature = keywords.pop("temperature", saved.temperature)
@@ -97,10 +117,12 @@ def open_saved(
         session.restore(saved.conversation)
     except FovealError as error:
         raise FovealError(f"{path} is damaged: {error}") from None
-    chat = OpenChat(session, name, weights, temperature, max_new_tokens, saver, missing)
+    chat = OpenChat(session, name, weights, temperature, max_new_tokens, saver, missing, saved)
     _name_differences(saved.documents, chat.digests())
     if files:
         session.add(*files)
+    if pages:
+        session.change(pages=pages)
     session.read(max_new_tokens=max_new_tokens)
     return chat
 
@@ -112,9 +134,9 @@ def _from_anywhere(model: str) -> str:
 def _same_model(chat: OpenChat | None, name: str, loading: dict[str, Any]) -> SharedModel | None:
     if chat is None:
         return None
-    saved, wanted = chat.to_saved(), (name, loading["weights"], loading["threshold"])
-    is_same = (saved.model, saved.settings.weights, saved.settings.threshold) == wanted
-    return chat.session.model if is_same else None
+    model = chat.session.model
+    own = _from_anywhere(chat.model), chat.weights, model.threshold
+    return model if own == (name, loading["weights"], loading["threshold"]) else None
 
 
 def _with_readable(

@@ -55,7 +55,7 @@ class Saver:
                     "choose another name, or /delete it first"
                 )
             self._write(path, encode(chat))
-            if before is not None and path.parent != folder.chats_folder():
+            if path.parent != folder.chats_folder():
                 return
             was_named, self.path, self._is_named_by_user = self._is_named_by_user, path, True
             if before not in (None, path) and not was_named and self._may_write(before):

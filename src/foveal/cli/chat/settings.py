@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -81,9 +82,10 @@ def _choice(name: str, summary: str, owner: Any, choices: Sequence[str], default
     return Setting(name, f"{summary}: {', '.join(choices)}", owner, parse, default, choices)
 
 
-def _words(text: str) -> tuple[str, ...]:
+def words(text: str) -> tuple[str, ...]:
+    """As a shell splits them, but for the backslashes of paths on Windows."""
     try:
-        return tuple(shlex.split(text))
+        return tuple(shlex.split(text.replace("\\", "\\\\") if os.sep == "\\" else text))
     except ValueError:
         raise ValueError("words whose quotes are closed") from None
 
@@ -101,8 +103,8 @@ SETTINGS = (
     Setting("reasoning-budget", "the most tokens of thinking", "session", _count(0)),
     _choice("read", "how documents are read", "session", get_args(ReadMode), "auto"),
     Setting("passage-tokens", "how much to read as passages", "session", _count(1)),
-    Setting("pages", "only these, such as 1-5 or a.pdf:9", "session", _words),
-    Setting("exclude", "what to skip in folders, such as *.log", "session", _words, ()),
+    Setting("pages", "only these, such as 1-5 or a.pdf:9", "session", words),
+    Setting("exclude", "what to skip in folders, such as *.log", "session", words, ()),
     _choice("weights", "their format", "model", get_args(WeightChoice), DEFAULT_WEIGHTS),
     Setting("threshold", "the least weight attended exactly", "model", number, DEFAULT_THRESHOLD),
     Setting("draft", "auto, none or a smaller model", "session", str, "auto", ["auto", "none"]),
