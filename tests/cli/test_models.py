@@ -140,6 +140,13 @@ def test_ollamas_and_local_files_are_never_removed(run, listed, source):
     assert [(row["model"], row["prepared"]) for row in listed()] == [("m:1b", [])]
 
 
+def test_prefixes_go_whichever_name_stored_them(run, source, store):
+    run("pull", source)
+    foveal.Session("./source/").ask("Why?", max_new_tokens=1)
+    assert size_of(store)
+    assert (run("rm", source).code, size_of(store)) == (0, 0)
+
+
 @pytest.fixture
 def source(small_folder, tmp_path):
     return shutil.copytree(small_folder, tmp_path / "source")
@@ -197,6 +204,8 @@ def test_a_mistaken_default_is_not_saved(run, name):
         ('{"format": "foveal-config", "version": 1, "model": "tiny"}', None),
         ('{"format": "foveal-config", "version": 2}', "later release"),
         ('{"format": "foveal-config", "version": 1, "model": 3}', "not a name"),
+        ('{"model": "tiny"}', "not Foveal's"),
+        ('{"hidden_size": 64}', "another program's"),
         ("[]", "not Foveal's"),
         ("\xff", "not JSON"),
     ],
@@ -206,7 +215,9 @@ def test_the_configurations_format(run, monkeypatch, tmp_path, text, cause):
     Path("config.json").write_text(text, "latin-1")
     result = run("default")
     assert cause in result.err[0] if cause else result.out == "us/model\n"
-    assert run("default", "--reset").code == (cause == "later release")
+    is_kept = cause in ("later release", "another program's")
+    assert run("default", "--reset").code == is_kept
+    assert (Path("config.json").read_text("latin-1") == text) == is_kept
 
 
 def test_every_command_has_the_short_flags(run):

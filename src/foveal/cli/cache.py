@@ -1,7 +1,7 @@
 """`foveal cache list` and `foveal cache clear`, for all that Foveal can make again."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -80,7 +80,8 @@ def clear(
     if index and model is not None:
         raise FovealError("the index belongs to no model; give --index or --model")
     model = model and full_name(model)
-    sizes = [] if index else clear_prefixes(model) + _clear_prepared(model)
+    is_wanted = None if model is None else model.__eq__
+    sizes = [] if index else clear_prefixes(is_wanted) + _clear_prepared(model)
     if model is None:
         sizes.append(_clear_index())
     if model is not None and not sizes:
@@ -89,8 +90,8 @@ def clear(
     print(json.dumps({"freed_bytes": freed}) if as_json else f"Freed {_megabytes(freed)} MB.")
 
 
-def clear_prefixes(model: str | None) -> list[int]:
-    """Returns the size of each segment that it removed."""
+def clear_prefixes(is_wanted: Callable[[str], bool] | None) -> list[int]:
+    """Those of the models with these names, or all. Returns the size of each removed segment."""
     from foveal.engine.store.contents import holdings
     from foveal.engine.store.folder import Folder
 
@@ -98,11 +99,11 @@ def clear_prefixes(model: str | None) -> list[int]:
     with _explained(store.path):
         stats = store.stats()
         segments = list(stats)
-        if model is None:
+        if is_wanted is None:
             store.history.unlink(missing_ok=True)
             store.sweep(0)
         else:
-            segments = [s for h in holdings(store) if h.model == model for s in h.segments]
+            segments = [s for h in holdings(store) if is_wanted(h.model) for s in h.segments]
         for segment in segments:
             store.remove(segment)
     return [stats[segment].st_size for segment in segments if segment in stats]

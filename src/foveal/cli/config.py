@@ -25,7 +25,7 @@ def chosen_model() -> str | None:
 
 
 def save_model(name: str | None) -> None:
-    """Keeps the file's other fields, and replaces a damaged file."""
+    """Keeps the file's other fields, and replaces a damaged file, but not another program's."""
     try:
         fields = _read()
     except _DamagedError:
@@ -58,6 +58,8 @@ def _read() -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise _DamagedError(f"is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != CONFIG.name:
+        if isinstance(fields, dict) and fields.keys() - {"version", "model"}:
+            raise FovealError(f"{path} is another program's; move it, or set FOVEAL_CONFIG_DIR")
         raise _DamagedError("is not Foveal's configuration")
     if not isinstance(version := fields.get("version"), int):
         raise _DamagedError('needs a whole number as its "version"')

@@ -115,9 +115,10 @@ def remove(
     rows = []
     for name in map(full_name, models):
         # Looked up again, since what a deletion frees depends on the ones before it.
-        if (model := _inventory().find(name)) is not None:
+        inventory = _inventory()
+        if (model := inventory.find(name)) is not None:
             with Step(f"Removing {model.name}"):
-                rows.append(row := _remove(model, name, shared))
+                rows.append(row := _remove(model, inventory, shared))
             if not as_json:
                 kept = f" Kept {format_size(model.bytes)} {_KEPT.get(model.owner or '')}."
                 freed = f"Freed {format_size(row['freed_bytes'])} of {model.name}."
@@ -179,12 +180,14 @@ def _inventory() -> "Inventory":
             raise FovealError(f"cannot list the models: {error}") from error
 
 
-def _remove(model: "Installed", given: str, shared: bool) -> dict[str, Any]:
+def _remove(model: "Installed", inventory: "Inventory", shared: bool) -> dict[str, Any]:
     """What was prepared goes first: it is of no use without the download, but not the reverse."""
     from foveal.loading.prepared.folder import PreparedFolder
 
-    names = {given, model.name, *(x.origin.name for x in model.prepared if x.origin)}
-    freed, kept = sum(size for name in names for size in clear_prefixes(name)), model.bytes
+    # A prefix is stored under whichever name opened the model, perhaps from another folder.
+    names = {entry.origin.name for entry in model.prepared if entry.origin}
+    freed = sum(clear_prefixes(lambda name: name in names or inventory.find(name) is model))
+    kept = model.bytes
     try:
         for entry in model.prepared:
             PreparedFolder().remove(entry.path)
