@@ -30,10 +30,10 @@ def machine(monkeypatch):
         (
             "rot8",
             7e9,
-            r"7\.8 GB .* 7\.0 GB here; --weights int4 \(about 5\.6 GB\) or --model granite3",
+            r"7\.8 GB .* 7\.0 GB here; --weights int4 \(about 5\.6 GB\) or the model granite3",
         ),
-        ("rot8", 2.1e9, "; --model granite3.1-1b would fit"),
-        ("float32", 8e9, r"; --weights rot8 \(about 7\.8 GB\)"),
+        ("rot8", 2.1e9, "; the model granite3.1-1b would fit"),
+        ("float32", 8e9, r"; --weights rot8 \(about 7\.8 GB\) or the model granite3.1-1b would"),
         ("int4", 0.5e9, "; find more memory"),
     ],
 )

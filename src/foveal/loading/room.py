@@ -50,15 +50,17 @@ def check_first_run(name: str, parameters: int, weights: str, may_stay_mapped: b
     """may_stay_mapped: whether the weights may be used as they lie in the checkpoint's files"""
     least = 0 if may_stay_mapped else int(parameters * _FORMATS[weights].least_bits / 8)
     narrower = {x: first_run_peak(parameters, x) for x in ("rot8", "int4")}
-    _check_load(f"{name} in {weights}", least, first_run_peak(parameters, weights), narrower)
+    usual = first_run_peak(parameters, weights)
+    _check_load(f"{name} in {weights}", least, usual, narrower, weights)
 
 
 def check_gguf(name: str, file_bytes: int) -> None:
     """Preparing copies a GGUF's tensors, which are nearly all of the file, into memory."""
-    _check_load(name, int(0.9 * file_bytes), file_bytes + first_run_peak(0, "rot8"), {})
+    _check_load(name, int(0.9 * file_bytes), file_bytes + first_run_peak(0, "rot8"), {}, "rot8")
 
 
-def _check_load(what: str, least: int, usual: int, narrower: dict[str, int]) -> None:
+def _check_load(what: str, least: int, usual: int, narrower: dict[str, int], weights: str) -> None:
+    """weights: those in which a smaller model would load"""
     limits = memory_limits()
     if usual <= limits.resident:
         return
@@ -67,7 +69,7 @@ def _check_load(what: str, least: int, usual: int, narrower: dict[str, int]) -> 
         for x, size in narrower.items()
         if size <= limits.resident
     ]
-    ways = ways[:1] + _smaller(lambda x: first_run_peak(x.parameters, "rot8") <= limits.resident)
+    ways = ways[:1] + _smaller(lambda x: first_run_peak(x.parameters, weights) <= limits.resident)
     message = (
         f"loading {what} takes about {format_size(usual)} of memory, and there is only "
         f"{format_size(limits.resident)} here; {_advice(ways, 'more memory')}"
@@ -90,8 +92,8 @@ def check_disk(name: str, size: int, folder: Path) -> None:
 
 
 def _smaller(fits: Callable[[Recommended], bool]) -> list[str]:
-    """The best recommended model that fits, if any does."""
-    return [f"--model {model.short_name}" for model in RECOMMENDED if fits(model)][:1]
+    """The best recommended model that fits, if any does. `pull` and Python have no --model."""
+    return [f"the model {model.short_name}" for model in RECOMMENDED if fits(model)][:1]
 
 
 def _advice(ways: list[str], lacking: str) -> str:
