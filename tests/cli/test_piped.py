@@ -1,6 +1,7 @@
 """Standard input is read unasked only if it is the command's own."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -48,3 +49,11 @@ def test_a_parent_that_writes_is_heard_and_an_idle_one_is_not_waited_for():
         result = subprocess.run(COMMAND, stdin=pipe, capture_output=True, timeout=60)
     assert result.stdout == b"None\n"
     assert b"give - as the file" in result.stderr
+
+
+def test_text_on_a_socket_is_not_left_unread_in_silence():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"a b")
+        result = subprocess.run(COMMAND, stdin=theirs, capture_output=True, timeout=60)
+    assert (result.stdout, b"give - as the file" in result.stderr) == (b"None\n", True)

@@ -22,6 +22,8 @@ def has_own_input() -> bool:
     except (AttributeError, OSError, ValueError):
         return False
     is_pipe = stat.S_ISFIFO(info.st_mode)
+    if stat.S_ISSOCK(info.st_mode):  # As Node.js and ssh give. Nothing tells who is at its far end.
+        _warn()
     if not is_pipe and not (stat.S_ISREG(info.st_mode) and info.st_size):
         return False
     held = _held_by_parent(info)
@@ -37,8 +39,12 @@ def has_own_input() -> bool:
             return False
         is_own &= bool(events)
     if not is_own:
-        warnings.warn("standard input is not read; give - as the file to read it", stacklevel=1)
+        _warn()
     return is_own
+
+
+def _warn() -> None:
+    warnings.warn("standard input is not read; give - as the file to read it", stacklevel=1)
 
 
 def _held_by_parent(file: os.stat_result) -> set[int] | None:
