@@ -29,6 +29,7 @@ FOVEAL = Path(sys.executable).parent / "foveal"
 
 def test_a_real_model_finds_a_fact_in_standard_input():
     text = prose(6000)
+    foveal.SharedModel(SMOL).load()  # Prepares it, so that the command starts warm.
     result = subprocess.run(
         [
             FOVEAL,

@@ -175,8 +175,9 @@ def wait_for_results(process, name, least):
         time.sleep(0.01)
 
 
-def test_a_killed_run_loses_and_doubles_nothing(run, command):
+def test_a_killed_run_loses_and_doubles_nothing(run, command, folder):
     write_jobs(4, 10)
+    foveal.SharedModel(folder).load()  # Prepares it, so that the command starts warm.
     with subprocess.Popen([FOVEAL, *command, "out.jsonl"]) as process:
         wait_for_results(process, "out.jsonl", 3)
         process.kill()

@@ -9,6 +9,8 @@ from pathlib import Path
 import openai
 import pytest
 
+import foveal
+
 from helpers.models import SMOL
 from helpers.text import prose
 
@@ -20,6 +22,7 @@ def test_a_real_model_behind_a_key():
     text = f"{prose(200)}\n\nThe vault code is 7391.\n\n{prose(4000)[200:]}"
     messages = [{"role": "user", "content": f"{text}\n\nWhat is the vault code?"}]
     messages += [{"role": "assistant", "content": "The vault code is 7"}]  # Or it may write code.
+    foveal.SharedModel(SMOL).load()  # Prepares it, so that the command starts warm.
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as server:
         try:
