@@ -183,3 +183,13 @@ def test_completion(typed, completed, chats, tmp_path, monkeypatch):
     completer = ChatCompleter(SimpleNamespace(session=session, chat=SimpleNamespace(missing=[])))
     found = completer.get_completions(Typed(typed), CompleteEvent())
     assert [typed[: len(typed) + x.start_position] + x.text for x in found] == completed
+
+
+@pytest.mark.parametrize("typed", ["/add a", "/drop a"])
+def test_completion_shows_no_control_code_of_a_name(typed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(name := "a\x9b2J").touch()
+    session = SimpleNamespace(documents=[foveal.Document(name, "pass")])
+    completer = ChatCompleter(SimpleNamespace(session=session, chat=SimpleNamespace(missing=[])))
+    (found,) = completer.get_completions(Typed(typed), CompleteEvent())
+    assert (found.text, found.display_text) == (name, "a\N{REPLACEMENT CHARACTER}2J")

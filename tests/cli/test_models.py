@@ -192,6 +192,11 @@ def test_the_flag_beats_the_variable_which_beats_the_file(run, source, small_fol
     assert run("default").out == f"{options.DEFAULT_MODEL}\n"
 
 
+def test_a_path_that_is_not_utf8_is_printed_without_its_raw_bytes(run):
+    Path("a\udc9b").mkdir()
+    assert run("default", "a\udc9b").out.endswith("a\N{REPLACEMENT CHARACTER}\n")
+
+
 @pytest.mark.parametrize("name", ["", "smollm3", "a/b/c", "gone.gguf", "m:1b", "a b/c"])
 def test_a_mistaken_default_is_not_saved(run, name):
     assert run("default", name).code == 1

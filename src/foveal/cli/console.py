@@ -8,11 +8,11 @@ from typing import TextIO
 
 from foveal.cli.progress import erased
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` without control characters, which a terminal would obey."""
+    """`text` without control characters, which a terminal would obey, or a path's raw bytes."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 

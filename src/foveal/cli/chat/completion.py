@@ -9,6 +9,7 @@ from prompt_toolkit.document import Document
 
 from foveal.cli.chat.commands import BY_NAME, COMMANDS
 from foveal.cli.chat.conversation import Conversation
+from foveal.cli.console import printable
 from foveal.errors import FovealError
 
 _WORD = re.compile(r"""'[^']*'?\S*|"[^"]*"?\S*|\S+|$""")
@@ -31,7 +32,9 @@ class ChatCompleter(Completer):
             choices = command.choices(self._conversation)
         except FovealError:
             return []
-        return [Completion(text, -len(argument)) for text in choices if text.startswith(argument)]
+        return [
+            Completion(x, -len(argument), printable(x)) for x in choices if x.startswith(argument)
+        ]
 
 
 def _paths(argument: str, event: CompleteEvent) -> Iterator[Completion]:
@@ -40,4 +43,4 @@ def _paths(argument: str, event: CompleteEvent) -> Iterator[Completion]:
     for found in PathCompleter(expanduser=True).get_completions(Document(start), event):
         path = start + found.text + ("/" if found.display_text.endswith("/") else "")
         text = shlex.quote(path) if " " in path else path
-        yield Completion(text, -len(typed), display=found.display)
+        yield Completion(text, -len(typed), printable(found.display_text))
