@@ -82,7 +82,9 @@ def test_pull_updates_a_model(run, listed, hub):
     assert foveal.load("tiny").generation_config.eos_token_id[:3] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("other", ["downloaded it", "added a file", "replaced a file"])
+@pytest.mark.parametrize(
+    "other", ["downloaded it", "added a file", "began a file", "replaced a file"]
+)
 def test_another_programs_files_go_only_when_asked(run, listed, small_folder, tmp_path, other):
     if other == "downloaded it":
         for file in small_folder.iterdir():
@@ -90,6 +92,8 @@ def test_another_programs_files_go_only_when_asked(run, listed, small_folder, tm
     run("pull", "tiny")
     if other == "added a file":
         hf_hub_download("us/model", "README.md")
+    elif other == "began a file":
+        Path("hub/models--us--model/blobs/0.incomplete").write_text("Half.")
     elif other == "replaced a file":
         hf_hub_download("us/model", "model.safetensors", force_download=True)
     before = files_in("hub")

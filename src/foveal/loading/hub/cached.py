@@ -40,7 +40,9 @@ class Download:
     @property
     def is_ours(self) -> bool:
         """Only if every file is: one that another program fetched shows that it uses the model."""
-        return all(receipts.is_ours(file.file_path) for file in self.files)
+        # Foveal's own download leaves no such part, unless it is killed.
+        is_fetching = any(self.repository.repo_path.glob("blobs/*.incomplete"))
+        return not is_fetching and all(receipts.is_ours(file.file_path) for file in self.files)
 
     @property
     def is_language_model(self) -> bool:
