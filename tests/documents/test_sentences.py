@@ -9,6 +9,11 @@ from foveal.documents.sentences import sentences
     ("text", "expected"),
     [
         (' It is 3.5 m.\nIs "it?" Yes', ["It is 3.5 m.", 'Is "it?"', "Yes"]),
+        (
+            "1. Ask Dr. J. Li, e.g. now.\n 2. Go. 3. ",
+            ["1. Ask Dr. J. Li, e.g. now.", "2. Go.", "3."],
+        ),
+        ("Plan A.\n\n4.\n\nFive", ["Plan A.", "4.", "Five"]),
         ("Title\n \nOne\nline", ["Title", "One\nline"]),
         ("\u65e5\u3002\u672c", ["\u65e5\u3002", "\u672c"]),
         ("a" * 300 + "\n" + "b c" * 100, ["a" * 300, "b c" * 100]),

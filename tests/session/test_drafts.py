@@ -272,3 +272,8 @@ def test_drafts_end_where_passes_show_that_they_do_not_pay(start, monkeypatch, f
     assert answer(engine, prompt, proposer=Doubtful()) == expected
     assert (sizes.count(2) < 8) == is_measured
     assert 2 in sizes
+
+
+def test_a_model_with_too_short_a_window_is_refused(small_folder, save_tiny):
+    with pytest.raises(FovealError, match="window is under 1,024"):
+        foveal.Session(small_folder, draft=save_tiny(max_position_embeddings=512))

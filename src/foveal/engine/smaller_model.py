@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foveal.engine.drafts import Effort, Guess
+from foveal.engine.drafts import MAX_DRAFT_TOKENS, Effort, Guess
 from foveal.engine.lookup import Lookup
 from foveal.engine.odds import Odds
 from foveal.engine.tokens import common_prefix
 from foveal.models.base import Floats, Model, Span
 
 # It sees only the text's two ends, since reading a long prompt would cost more than drafts save.
-_FIRST_TOKENS, _LAST_TOKENS, _MOST_TOKENS = 32, 224, 1000
+_FIRST_TOKENS, _LAST_TOKENS = 32, 224
+WINDOW = 1024  # That it needs.
+_MOST_TOKENS = WINDOW - MAX_DRAFT_TOKENS
 _PRIORS = (0.25, 0.45, 0.65, 0.8, 0.93)  # For each fifth of the model's own probability.
 _TRUSTED_LOOKUP = 0.7
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from foveal.engine.drafts import ProposerFactory
 from foveal.engine.lookup import Lookup
-from foveal.engine.smaller_model import SmallerModel
+from foveal.engine.smaller_model import WINDOW, SmallerModel
 from foveal.errors import FovealError
 from foveal.formats import DRAFTER_FILE
 from foveal.loading.opened import OpenedModel, open_model
@@ -73,6 +73,8 @@ def _smaller_model(name: str, target: OpenedModel) -> OpenedModel:
         smaller = open_model(name, DEFAULT_WEIGHTS)
     except FovealError as error:
         raise FovealError(f"a draft is {_CHOICES}; '{name}' is neither: {error}") from None
+    if (smaller.context_length or WINDOW) < WINDOW:
+        raise FovealError(f"{name} cannot draft, since its window is under {WINDOW:,} tokens")
     size = min(smaller.vocab_size, target.vocab_size)
     tokens = range(0, size, max(size // _COMPARED_TOKENS, 1))
     # A few may differ, as special tokens do between the sizes of one family.
