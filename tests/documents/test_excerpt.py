@@ -2,6 +2,7 @@ import pytest
 
 from foveal.documents.document import Document, paged
 from foveal.documents.excerpt import Excerpt, section
+from foveal.documents.sources import read_documents
 
 
 def excerpt_of(document, words):
@@ -31,3 +32,12 @@ def test_converted_text_has_no_lines(read, open_isolated):
     document = open_isolated("<html><p>One</p><p>Two</p>", "a.html")
     assert excerpt_of(document, "Two").place == "a.html"
     assert excerpt_of(Document("given", "One\nTwo"), "Two").lines == (2, 2)
+
+
+def test_a_document_keeps_its_pages_when_its_line_ends_change():
+    given = paged("a.pdf", ["one\r\ntwo\r\n", "", "three\rfour\r\nfive", "six"])
+    [document] = read_documents([given])
+    pages = {x.number: document.text[x.start : x.stop] for x in document.pages}
+    assert pages == {1: "one\ntwo\n", 3: "three\nfour\nfive", 4: "six"}
+    [converted] = read_documents([Document("a.docx", "one\r\ntwo", has_lines=False)])
+    assert excerpt_of(converted, "two").place == "a.docx"

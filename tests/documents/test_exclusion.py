@@ -1,3 +1,6 @@
+import warnings
+from pathlib import Path
+
 import pytest
 
 from foveal.documents.sources import read_documents
@@ -38,7 +41,7 @@ def test_named_files_are_excluded_too():
     assert names(["docs/a.log", "docs/b.md", "docs/sub/old/c.md"], ["*.log", "old/"]) == ["b.md"]
     with pytest.raises(FovealError, match="every file is excluded"):
         names(["docs/a.log"], "*.log")
-    with pytest.raises(FovealError, match="excluded or secret"):
+    with pytest.raises(FovealError, match="every file is excluded"), pytest.warns(match="docs"):
         names(["docs"], "*")
 
 
@@ -54,3 +57,24 @@ def test_a_mistaken_pattern_is_named():
     for pattern in ("", "!", "a\\"):
         with pytest.raises(FovealError, match="exclude takes patterns"):
             names(["docs"], pattern)
+
+
+@pytest.mark.parametrize("start", ["docs", "../docs", "absolute"])
+def test_a_wildcard_loses_what_its_folder_would(tmp_path, monkeypatch, start):
+    if start != "docs":
+        (tmp_path / "elsewhere").mkdir()
+        monkeypatch.chdir(tmp_path / "elsewhere")
+    folder = tmp_path / "docs" if start == "absolute" else Path(start)
+    files = [folder / name for name in FILES]
+    for exclude in ("old/", "/old/b.md", f"{folder}/old/", ["old/", "!b.md"], "sub/*/c.md"):
+        expected = len(names([folder], exclude))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert len(names(sorted(folder.iterdir()), exclude)) == expected
+        assert all("old, whose text is all excluded" in str(x.message) for x in caught)
+        assert len(names(files, exclude)) == expected
+
+
+def test_a_folder_that_is_given_alone_is_not_excluded_by_its_own_name():
+    with pytest.warns(UserWarning, match="no file matches"):
+        assert names(["docs/old"], "old/") == ["old/b.md"]

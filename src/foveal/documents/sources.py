@@ -4,15 +4,18 @@ What only folders and other formats need is imported on use, so that a text file
 """
 
 import os
+import re
 import tempfile
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from foveal.documents.document import Document, check_text
+from foveal.documents.document import Document, Page, check_text
 from foveal.documents.exclusion import Exclusion
 from foveal.documents.files import contents_of, explained, read_file
 from foveal.documents.limits import MAX_TEXT, TooLargeError
@@ -44,9 +47,9 @@ def read_documents(
     """
     if encoding is not None:
         check_encoding(encoding)
-    exclusion, ranges = Exclusion(exclude), PageRanges(pages)
     sources = list(sources)
-    names = names_of([Path(source) for source in sources if isinstance(source, str | os.PathLike)])
+    paths = paths_among(sources)
+    exclusion, ranges, names = Exclusion(exclude, paths), PageRanges(pages), names_of(paths)
 
     def read(source: Source | Literal[0], store: Store) -> Iterable[Document]:
         if isinstance(source, Document):
@@ -88,6 +91,10 @@ def read_bytes(name: str, data: bytes, seconds: float) -> Document:
         return contents_of(name, file, None, suffix, seconds=seconds).document(name)
 
 
+def paths_among(sources: Iterable[Source | Literal[0]]) -> list[Path]:
+    return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+
+
 def names_of(paths: Sequence[Path]) -> dict[Path, str]:
     """Names each path by its last part, plus as many parent folders as make the name unique."""
     parts = {}
@@ -110,7 +117,7 @@ def names_of(paths: Sequence[Path]) -> dict[Path, str]:
 
 def _reporting(sources: list[Source | Literal[0]]) -> Generator[Source | Literal[0], None, None]:
     """Makes one step of several files, as a shell's wildcard gives them. A folder has its own."""
-    files = [Path(x) for x in sources if isinstance(x, str | os.PathLike) and os.path.isfile(x)]  # noqa: PTH113
+    files = [path for path in paths_among(sources) if os.path.isfile(path)]  # noqa: PTH113
     if len(files) < max(len(sources), 2):
         yield from sources
         return
@@ -124,8 +131,15 @@ def _reporting(sources: list[Source | Literal[0]]) -> Generator[Source | Literal
 def _checked(document: Document) -> Document:
     check_text("a document's name", document.name)
     check_text(f"the text of {document.name}", document.text)
-    text = with_newlines(document.text)
-    return document if text == document.text else Document(document.name, text)
+    if "\r" not in (text := document.text):
+        return document
+    joints = [match.start() for match in re.finditer("\r\n", text)]
+
+    def moved(offset: int) -> int:
+        return offset - bisect_left(joints, offset)
+
+    pages = tuple(Page(x.number, moved(x.start), moved(x.stop)) for x in document.pages)
+    return replace(document, text=with_newlines(text), pages=pages)
 
 
 def _folder(
@@ -161,9 +175,10 @@ def _folder(
                 yield contents.document((name / path).as_posix())
     warn_skipped("private keys", folder, losses["key"])
     warn_skipped("the passwords and tokens of files", folder, losses["passwords"])
-    if not count:
-        kinds = f"hidden, ignored{', excluded' if exclusion.patterns else ''} or secret"
-        raise FovealError(f"{folder} holds no text, other than in {kinds} files")
+    if not count and folder in exclusion.thinned:
+        warnings.warn(f"skipped {folder}, whose text is all excluded", stacklevel=1)
+    elif not count:
+        raise FovealError(f"{folder} holds no text, other than in hidden, ignored or secret files")
     warn_skipped("what is not text", folder, losses["no text"])
 
 

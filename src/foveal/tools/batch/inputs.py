@@ -58,8 +58,12 @@ class Inputs:
         return os.path.realpath(path) in (self._jobs, self._output)
 
     def documents_digest(self, paths: Sequence[str], exclude: Sequence[str] = ()) -> str:
-        own = (Path(path) for path in paths if not self.is_output(path))
-        return digest([self._document_digests(path, exclude) for path in own])
+        own = [Path(path) for path in paths if not self.is_output(path)]
+        try:
+            exclusion = Exclusion(exclude, own)
+        except FovealError:  # Its jobs will say why.
+            return digest(None)
+        return digest([self._document_digests(path, exclusion) for path in own])
 
     def model_digest(self) -> str:
         """A digest of a folder's or a GGUF's files, or of a Hub model's revision. It loads none."""
@@ -93,10 +97,9 @@ class Inputs:
             Checkpoint(self.model)  # Raises, with the cause in plain words.
             raise FovealError(f"cannot open the model {self.model}: {error}") from error
 
-    def _document_digests(self, path: Path, exclude: Sequence[str]) -> object:
+    def _document_digests(self, path: Path, exclusion: Exclusion) -> object:
         """A file's digest, or the name and digest of each file that is read from a folder."""
         try:
-            exclusion = Exclusion(exclude)
             if not path.is_dir():
                 return "" if exclusion.has_file(path) else self._file_digest(path, MAX_CONTAINER)
             with warnings.catch_warnings(action="ignore"):  # The reader names what it skips.
