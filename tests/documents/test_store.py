@@ -142,3 +142,15 @@ def test_a_file_that_has_only_just_been_written_is_not_kept(tmp_path, read_folde
     monkeypatch.setattr(files, "_SETTLED_SECONDS", 60)
     make(tmp_path / "f", {"a": "text"})
     assert read_folder()[2] == read_folder()[2] == ["a"]
+
+
+@pytest.mark.parametrize(("text", "settling"), [("", 0), ("a longer text", 60)])
+def test_old_text_is_erased_even_if_the_new_is_not_kept(
+    tmp_path, read_folder, monkeypatch, text, settling
+):
+    make(tmp_path / "f", {"a": "regretted", "b": "steady"})
+    read_folder()
+    monkeypatch.setattr(files, "_SETTLED_SECONDS", settling)
+    (tmp_path / "f/a").write_text(text)
+    assert read_folder()[2] == read_folder()[2] == ["a"]
+    assert b"regretted" not in next(tmp_path.rglob("*.sqlite")).read_bytes()

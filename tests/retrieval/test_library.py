@@ -198,3 +198,12 @@ assert Library([Document("a", "w1")], cache=cache, embedder="our/model").choose(
 assert not {{"torch", "transformers", "huggingface_hub"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True)
+
+
+def test_the_index_keeps_no_word_of_a_text_that_it_could_not_erase(tmp_path):
+    documents = [Document("a.md", "# Layoffs\n\nMarigold"), Document("a.py", "def bribe():\n  ...")]
+    for _ in ("made", "found"):
+        index = Library(documents, cache=tmp_path, embedder="none").prepare().index
+        assert [index.text(n).partition("\n")[0] for n in (0, 1)] == ["a.md Layoffs", "a.py bribe"]
+    stored = next(tmp_path.rglob("*.sqlite")).read_bytes()
+    assert [word for word in (b"Layoffs", b"Marigold", b"bribe") if word in stored] == []

@@ -22,7 +22,7 @@ PROSE = "Some words go here. " * (MAX_BYTES // 36)  # Over half a passage.
 
 
 def parts(name, text):
-    return [(text[x.start : x.stop], x.headings) for x in split(Document(name, text))]
+    return [(text[x.start : x.stop], x.headings(text)) for x in split(Document(name, text))]
 
 
 @pytest.mark.parametrize("seed", range(30))

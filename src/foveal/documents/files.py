@@ -57,6 +57,7 @@ def read_file(path: Path, encoding: str | None, store: Store, in_folder: bool = 
                 contents = Contents(**fields)
                 contents.warnings = [x.replace(_LABEL, label) for x in contents.warnings]
                 return contents
+            store.put(key, b"", real)  # The old text goes, even if the new one is not kept.
         is_settled = time.time() - max(info.st_mtime, info.st_ctime) >= _SETTLED_SECONDS
         if in_folder:
             contents = _in_folder(path, file, encoding)

@@ -81,7 +81,8 @@ class Store:
         with self, suppress(OSError, sqlite3.Error):
             info = self._file.stat()
             size, used = info.st_size, info.st_mtime
-            (documents,) = self._connect().execute("SELECT count(file) FROM entries").fetchone()
+            query = "SELECT count(file) FROM entries WHERE length(value)"
+            (documents,) = self._connect().execute(query).fetchone()
         return Usage(documents, size, used)
 
     def clear(self) -> None:

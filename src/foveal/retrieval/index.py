@@ -58,7 +58,7 @@ class Index:
         """As the encoders read it. It has no folder's name, which changes with the other files."""
         document, passage = self._find(number)
         body = " ".join(document.text[passage.start : passage.stop].split())
-        return f"{PurePosixPath(document.name).name} {passage.headings}\n{body}"
+        return f"{PurePosixPath(document.name).name} {passage.headings(document.text)}\n{body}"
 
     def vectors(self, embedder: Embedder, store: Store) -> NDArray[np.float32]:
         """[passages, channels], of length one up to rounding."""
@@ -69,12 +69,13 @@ class Index:
 
         for at, document in enumerate(self._documents):
             numbers, name = self.numbers_of(at), PurePosixPath(document.name).name
+            text = document.text
             for first in range(0, len(numbers), _BLOCK):
                 block, own = (
                     numbers[first : first + _BLOCK],
                     self._passages[at][first : first + _BLOCK],
                 )
-                texts = [f"{x.headings}\0{document.text[x.start : x.stop]}" for x in own]
+                texts = [f"{x.headings(text)}\0{text[x.start : x.stop]}" for x in own]
                 key = _key("vectors", [embedder.fingerprint, name], "\0".join(texts))
                 if (data := store.get(key)) is None:
                     missing.append((key, block, sum(len(self.text(x)) for x in block)))
@@ -104,13 +105,13 @@ class Index:
 
 def _analysed(document: Document, store: Store) -> tuple[list[Passage], NDArray[np.void]]:
     pages = [(page.start, page.stop) for page in document.pages]
-    key = _key("passages", [document.name, document.has_lines, pages], document.text)
+    key = _key("spans", [document.name, document.has_lines, pages], document.text)
     if (data := store.get(key)) is not None:
         listed, _, rows = data.partition(b"\n")
         return [Passage(*fields) for fields in json.loads(listed)], np.frombuffer(rows, POSTING)
     passages = split(document)
     name, text = document.name, document.text
-    terms = postings(f"{name} {x.headings} {text[x.start : x.stop]}" for x in passages)
+    terms = postings(f"{name} {x.headings(text)} {text[x.start : x.stop]}" for x in passages)
     store.put(key, json.dumps(passages).encode() + b"\n" + terms.tobytes())
     return passages, terms
 

@@ -29,7 +29,7 @@ _CODE = re.compile(
 class Heading(NamedTuple):
     start: int
     level: int  # It lies within the last heading of a lower level.
-    title: str
+    title: tuple[int, int]  # Its start and stop.
 
 
 def outline(document: Document) -> list[Heading]:
@@ -37,7 +37,7 @@ def outline(document: Document) -> list[Heading]:
     if suffix in _PROSE_SUFFIXES or not document.has_lines:
         return list(_headings(document.text))
     return [
-        Heading(match.start(), len(match["indent"]), match["name"] or match["function"])
+        Heading(match.start(), len(match["indent"]), match.span(match.lastgroup or 0))
         for match in _CODE.finditer(document.text)
     ]
 
@@ -50,9 +50,13 @@ def _headings(text: str) -> Iterator[Heading]:
         elif fence:
             continue
         elif match["marks"]:
-            yield Heading(match.start(), len(match["marks"]), match["marked"].rstrip("# "))
+            yield Heading(match.start(), len(match["marks"]), _span(match, "marked", "# "))
         elif match["line"]:  # As in reStructuredText, underlines rank by their first use.
             level = underlines.setdefault(match["line"], len(underlines) + 1)
-            yield Heading(match.start(), level, match["underlined"].strip())
+            yield Heading(match.start(), level, _span(match, "underlined"))
         else:
-            yield Heading(match.start(), match["number"].count(".") + 1, match["numbered"])
+            yield Heading(match.start(), match["number"].count(".") + 1, match.span("numbered"))
+
+
+def _span(match: re.Match[str], group: str, trailing: str | None = None) -> tuple[int, int]:
+    return match.start(group), match.start(group) + len(match[group].rstrip(trailing))

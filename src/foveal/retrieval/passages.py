@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from foveal.documents.document import Document
@@ -20,7 +20,11 @@ _BREAKS = [re.compile(x) for x in (r"[.!?;}。]\n", r"[.!?] |[。\uff01\uff1f]",
 class Passage(NamedTuple):
     start: int
     stop: int
-    headings: str  # Those that it lies under, from the outermost.
+    # Where the titles above it are, from the outermost. The stored index must hold no text of them.
+    titles: Sequence[tuple[int, int]]
+
+    def headings(self, text: str) -> str:
+        return " > ".join(text[start:stop] for start, stop in self.titles)
 
 
 def split(document: Document) -> list[Passage]:
@@ -33,7 +37,7 @@ def split(document: Document) -> list[Passage]:
         for start, stop in _spans(text, *page, headings, starts):
             for heading in headings[seen : (seen := bisect_right(starts, start))]:
                 trail = [*(outer for outer in trail if outer.level < heading.level), heading]
-            passages.append(Passage(start, stop, " > ".join(x.title for x in trail[-4:])))
+            passages.append(Passage(start, stop, [x.title for x in trail[-4:]]))
     return passages
 
 
