@@ -9,6 +9,7 @@ import foveal
 from foveal.errors import FovealError
 from foveal.session.coverage import Dropped
 
+from helpers.files import make
 from helpers.sessions import FACTS, WINDOW, ask, filed, library, read_again, watch_prompts
 from helpers.text import prose
 
@@ -77,6 +78,22 @@ def test_documents_come_and_go_with_the_turns_kept(narrow, prompts, tmp_path, mo
     session.add("other/a.txt")
     assert session.sources == ("a.txt", "other/a.txt")
     assert names(session.documents) == [f"{tmp_path.name}/a.txt", "other/a.txt"]
+
+
+def test_a_dropped_document_stays_out_when_its_name_changes(narrow, tmp_path):
+    for side in "xy":
+        make(tmp_path / side / "src", {"open.txt": f"Open {side}.", "shut.md": f"Shut {side}."})
+    session = foveal.Session(narrow, tmp_path / "x/src")
+    session.drop("src/shut.md")
+    session.add(tmp_path / "y/src")
+    assert names(session.documents) == ["x/src/open.txt", "y/src/open.txt", "y/src/shut.md"]
+    session.drop(tmp_path / "y/src")
+    resumed = foveal.Session(narrow, session.sources)
+    resumed.restore(session.state())
+    session.change(exclude="*.md")
+    session.change(exclude=())
+    assert names(session.documents) == names(resumed.documents) == ["src/open.txt"]
+    assert names(session.add(tmp_path / "x/src")) == ["src/shut.md"]
 
 
 def test_a_dropped_document_takes_its_passages_along(narrow, prompts):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
 from foveal.documents.document import Document
-from foveal.documents.sources import Source, names_of, read_documents
+from foveal.documents.sources import Source, names_of, paths_among, read_documents
 from foveal.errors import FovealError
 from foveal.session.model import CacheChoice
 from foveal.session.settings import Settings
@@ -42,7 +42,7 @@ class Corpus:
         self._found = read_documents(
             sources, settings.encoding, leave_out, exclude=exclude, pages=pages, cache=self._cache
         )
-        self._names = names_of([Path(x) for x in sources if isinstance(x, str | os.PathLike)])
+        self._names = names_of(paths_among(sources))
         self.sources = tuple(self._lasting(source) for source in sources)
         self._set_dropped(dropped)
 
@@ -57,13 +57,17 @@ class Corpus:
     ) -> "Corpus":
         """Reads the earlier sources again too, since a new file can change their names."""
         given = {_identity(source): source for source in sources}
-        again = [source for source in self.sources if given.pop(_identity(source), None)]
-        back = {document.name for source in again for document in self._documents_of(source)}
-        return Corpus([*self.sources, *given.values()], settings, cache, self.dropped - back)
+        others = [x for x in self.sources if given.pop(_identity(x), None) is None]
+        both = [*self.sources, *given.values()]
+        return Corpus(both, settings, cache, self._dropped_from(others, both))
+
+    def dropped_names(self) -> set[str]:
+        """The names that the dropped documents get when `sources` are read again."""
+        return self._dropped_from(self.sources, self.sources)
 
     def minus(self, names: Sequence[AnySource]) -> "Corpus":
         """Without these sources, or the documents or folders that go by these names."""
-        other, dropped = copy.copy(self), set(self.dropped)
+        other, dropped = copy.copy(self), set(self._dropped)
         for name in names:
             if sources := [x for x in self.sources if _identity(x) == _identity(name)]:
                 dropped |= {document.name for document in self._documents_of(sources[0])}
@@ -76,7 +80,7 @@ class Corpus:
         gone = {document.name for source in spent for document in self._documents_of(source)}
         other.sources = tuple(source for source in self.sources if source not in spent)
         other._found = [document for document in self._found if document.name not in gone]
-        other._set_dropped(dropped)
+        other._set_dropped(dropped - gone)
         return other
 
     def with_dropped(self, names: Iterable[str]) -> "Corpus":
@@ -85,15 +89,24 @@ class Corpus:
         return other
 
     def _set_dropped(self, names: Iterable[str]) -> None:
-        self.dropped = frozenset(names) & {document.name for document in self._found}
-        self.documents = tuple(x for x in self._found if x.name not in self.dropped)
+        self._dropped = frozenset(names)  # Also those that are excluded or missing for now.
+        self.documents = tuple(x for x in self._found if x.name not in self._dropped)
         vars(self).pop("library", None)
+
+    def _dropped_from(self, own: Iterable[AnySource], among: Sequence[AnySource]) -> set[str]:
+        """What these sources have lost, by its names among those, on which a name depends."""
+        names, dropped = names_of(paths_among(among)), set[str]()
+        for source in own:
+            old = self._name_of(source)
+            new = names[Path(source)] if isinstance(source, str | os.PathLike) else old
+            dropped |= {new + x[len(old) :] for x in self._dropped if _is_within(x, old)}
+        return dropped
 
     def _named(self, name: AnySource) -> set[str]:
         """The documents of this name, or in this folder. Failing that, those at this path."""
         wanted = name.name if isinstance(name, Document) else Path(str(name)).as_posix()
         names = (document.name for document in self.documents)
-        found = {x for x in names if x == wanted or x.startswith(f"{wanted}/")}
+        found = {x for x in names if _is_within(x, wanted)}
         if found or not isinstance(name, str | os.PathLike) or not os.path.exists(name):  # noqa: PTH110
             return found
         path, folders = _real(name), (x for x in self.sources if isinstance(x, str | os.PathLike))
@@ -104,7 +117,7 @@ class Corpus:
 
     def _documents_of(self, source: AnySource) -> list[Document]:
         name = self._name_of(source)
-        return [x for x in self._found if x.name == name or x.name.startswith(f"{name}/")]
+        return [x for x in self._found if _is_within(x.name, name)]
 
     def _name_of(self, source: AnySource) -> str:
         if isinstance(source, Document):
@@ -118,6 +131,10 @@ class Corpus:
         if not isinstance(source, int) and (Path(source).is_file() or Path(source).is_dir()):
             return source
         return next(iter(self._documents_of(source)), cast(Source, source))
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return name == outer or name.startswith(f"{outer}/")
 
 
 def _real(source: str | os.PathLike[str]) -> Path:

@@ -203,7 +203,7 @@ class Session:
         settings, corpus = replace(self.settings, **arguments), self._reader.corpus
         other = self.model.changed(model, **of_model)
         if settings.of_files != self.settings.of_files or other.cache != self.model.cache:
-            corpus = Corpus(corpus.sources, settings, other.cache, corpus.dropped)
+            corpus = Corpus(corpus.sources, settings, other.cache, corpus.dropped_names())
         self._turn_to(other, corpus, settings)
         self._on_progress = on_progress or (lambda done, total: None)
 
@@ -212,7 +212,8 @@ class Session:
         from foveal.session.state import State, to_data  # pydantic is slow to import.
 
         self._stop()
-        return to_data(State(self._history, self._reader.corpus.dropped, self._reader.order))
+        reader = self._reader
+        return to_data(State(self._history, reader.corpus.dropped_names(), reader.order))
 
     def restore(self, state: dict[str, Any]) -> None:
         """Replaces the turns with those of `state`. Each needs only its "question" and "text"."""
