@@ -8,6 +8,7 @@ from foveal.progress import Step
 from foveal.session.answer import Answer, Prompt
 from foveal.session.coverage import Coverage
 from foveal.session.history import History
+from foveal.session.pace import Pace
 from foveal.session.parts import Part, packed
 from foveal.session.prompter import Plan, Prompter
 from foveal.session.question import Question
@@ -16,7 +17,6 @@ from foveal.session.question import Question
 Answerer = Callable[[Prompt, Callable[[int, int], None]], Answer]
 
 _NOTE_TOKENS = 256
-_WRITING_COST = 6  # Of a token, in tokens read. Only the bar depends on it.
 # These come after the text, so that a later question finds every part in the prefix store. A small
 # model that is asked for notes, or told that it may find nothing, misses more facts.
 TAKE_NOTES = "{question}\n\nAnswer briefly, from the text above alone."
@@ -74,18 +74,23 @@ class Survey:
         return replace(plan, prompt=replace(plan.prompt, read=read, parts=tuple(answers)))
 
     def _take_notes(self, answerer: Answerer) -> list[Answer]:
-        answers, done, writing = [], 0, _WRITING_COST * note_tokens(self.size) // 2
-        total = sum(part.tokens + writing for part in self.parts)
-        with Step("Reading every part", total) as step:
+        answers, sizes = list[Answer](), [part.tokens for part in self.parts]
+        pace, done = Pace(sizes, note_tokens(self.size)), 0
+
+        def show(read: int, total: int) -> None:
+            pace.reading(read, total)
+            step.seconds_left = pace.seconds_left()
+            # The last quarter of a part's stretch of the bar is for its note.
+            step.update(done + sizes[len(answers)] * read // total * 3 // 4)
+
+        with Step("Reading every part", sum(sizes)) as step:
             for number, part in enumerate(self.parts, 1):
-
-                def show(read: int, _: int, done: int = done, most: int = part.tokens) -> None:
-                    step.update(done + min(read, most))
-
                 step.remark = f"part {number} of {len(self.parts)}"
                 prompt = self._prompt([section(x) for x in part.excerpts], TAKE_NOTES)
                 answers.append(answerer(replace(prompt, excerpts=part.excerpts), show))
-                step.update(done := done + part.tokens + writing)
+                pace.noted()
+                step.seconds_left = pace.seconds_left()
+                step.update(done := done + part.tokens)
         return answers
 
     def _grouped(self, notes: Sequence[_Note]) -> list[list[_Note]]:
