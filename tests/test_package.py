@@ -77,6 +77,7 @@ print(*sys.modules)
 
 WARM_STARTS = {
     "ask": "run('ask a.txt -q Why? --max-new-tokens 2 --draft lookup --memory 50MB')",
+    "best-of": "run('ask a.txt -q Why? --max-new-tokens 4 --best-of 3')",
     "chat": "sys.stdin = io.TextIOWrapper(io.BytesIO(b'Why?')); run('chat --max-new-tokens 2')",
     "batch": "run('batch jobs.jsonl -o results.jsonl')",
     "Session": "foveal.Session(MODEL, 'a.txt').ask('Why?', max_new_tokens=2, temperature=1)",
@@ -119,6 +120,6 @@ print("\\n", *sys.modules)
     assert result.returncode == 0, result.stderr
     modules = result.stdout.splitlines()[-1]
     assert "foveal.models.native" in modules.split()
-    assert not re.findall(TOOLKIT, modules)
+    assert bool(re.findall(TOOLKIT, modules)) == (command == "best-of")
     slow = {"torch", "transformers", "foveal.hf", "huggingface_hub.file_download", "chardet"}
     assert not slow.union(["rich"] if command == "ask" else []) & set(modules.split())

@@ -11,6 +11,7 @@ from platformdirs import user_cache_path
 from foveal.errors import FovealError
 
 DEFAULT_THRESHOLD = 0.01
+MAX_SAMPLES = 64  # Of best-of-n, whose judgements grow with the square.
 WeightChoice = Literal["rot8", "int8", "int4", "float32"]
 DEFAULT_WEIGHTS: WeightChoice = "rot8"
 ReadMode = Literal["auto", "whole", "passages", "parts"]

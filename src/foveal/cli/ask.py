@@ -30,6 +30,9 @@ def ask(
     threshold: options.Threshold = options.DEFAULT_THRESHOLD,
     max_new_tokens: options.MaxNewTokens = None,
     temperature: options.Temperature = 0.0,
+    best_of: options.BestOf = None,
+    steer: options.Steer = None,
+    steer_weight: options.SteerWeight = None,
     system: options.System = None,
     schema: options.Schema = None,
     reasoning: options.Reasoning = None,
@@ -81,6 +84,7 @@ def ask(
             embedder=embedder,
             **keywords,
         )
+    steering = options.steering(steer, steer_weight)
     display = Display(as_json, markdown=not raw and wanted is None, thoughts=not hide_reasoning)
     with display.streaming() as listeners:
         answer = session.ask(
@@ -88,6 +92,8 @@ def ask(
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             schema=wanted,
+            best_of=best_of,
+            steer=steering,
             **listeners,
         )
     display.report(answer, session, max_new_tokens)

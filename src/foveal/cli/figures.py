@@ -1,5 +1,6 @@
 """An answer's counts and speeds: as JSON, and as a line for people."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from foveal.cli.wording import counted
@@ -23,6 +24,7 @@ def json_fields(answer: "Answer", model: "SharedModel") -> dict[str, Any]:
         "reasoning": answer.reasoning,
         "finish_reason": answer.finish_reason,
         "sources": [source.as_json() for source in answer.sources],
+        "samples": [asdict(sample) for sample in answer.samples],
         "read": answer.read and answer.read.as_json(),
         "dropped": answer.dropped and answer.dropped.as_json(),
         "prompt_tokens": answer.prompt_tokens,
@@ -53,6 +55,8 @@ def figures_line(answer: "Answer", model: "SharedModel") -> str:
         speed += f", {answer.reasoning_tokens} of them reasoning"
     if answer.drafted_tokens:
         speed += f", {answer.accepted_tokens} of {answer.drafted_tokens} drafted ones accepted"
+    if answer.samples:
+        speed += f", the best of {len(answer.samples)}"
     exact = f"{answer.exact_fraction:.1%} of keys attended exactly"
     return (
         f"{answer.prompt_tokens} prompt tokens{reading} | "

@@ -9,7 +9,7 @@ _OPTIONS = {
     "What to read": "whole passages parts passage_tokens pages exclude any_order embedder "
     "encoding max_tokens",
     "The answer": "system schema max_new_tokens temperature reasoning reasoning_budget "
-    "hide_reasoning template_kwargs raw",
+    "hide_reasoning template_kwargs raw best_of steer steer_weight",
     "Speed and memory": "weights memory cache_memory draft threshold threads no_cache",
 }
 _SECTION_OF = {name: title for title, names in _OPTIONS.items() for name in names.split()}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,11 @@ from foveal.documents.document import Document
 from foveal.documents.sources import STDIN, read_documents
 from foveal.errors import FovealError
 from foveal.loading.names import full_name
+from foveal.progress import Step
 from foveal.system import expand_wildcards
+
+if TYPE_CHECKING:
+    from foveal.decode.options import Steering
 
 DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"  # docs/choosing.md says why.
 # For the commands that also hold their model in float32, where the default would take 10 GB.
@@ -73,6 +77,22 @@ MaxNewTokens = Annotated[
 ]
 Temperature = Annotated[
     float, typer.Option(min=0, callback=finite, help="0 takes the likeliest token.")
+]
+BestOf = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=settings.MAX_SAMPLES,
+        metavar="N",
+        help="Write N answers together, and let the model choose by comparing each pair.",
+    ),
+]
+Steer = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL[:LABEL]", help="A classifier or reward model to steer towards."),
+]
+SteerWeight = Annotated[
+    float | None, typer.Option(help="How hard to steer; below 0 steers away.  [default: 1]")
 ]
 System = Annotated[str | None, typer.Option(help="Replaces the system message.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files.  [default: detected]")]
@@ -167,6 +187,18 @@ def schema(path: Path | None) -> dict[str, Any] | None:
     from foveal.cli.schema_file import read_schema
 
     return read_schema(path)
+
+
+def steering(name: str | None, weight: float | None) -> "Steering | None":
+    if name is None:
+        if weight is not None:
+            raise FovealError("--steer-weight needs a model to steer by; give --steer too")
+        return None
+    with Step(f"Loading {name}"):
+        from foveal.decode.options import Steering
+        from foveal.loading.reward import load_reward
+
+        return Steering(load_reward(name), weight=1.0 if weight is None else weight)
 
 
 def prompting(

@@ -7,10 +7,12 @@ from .exits.walk import ExitResult
 from .generation import speculate
 from .judges import ChatJudge, RewardModel
 from .nash import best_of_nash, duality_gap, generate_nash, nash_mirror_descent
+from .options import BestOf, Steering
 from .steering import JunctionSteering
 from .temperatures import plan_temperatures
 
 __all__ = [
+    "BestOf",
     "ChatJudge",
     "Denoiser",
     "DiffusionOutput",
@@ -22,6 +24,7 @@ __all__ = [
     "JunctionSteering",
     "Recording",
     "RewardModel",
+    "Steering",
     "best_of_nash",
     "duality_gap",
     "generate_nash",

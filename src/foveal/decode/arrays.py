@@ -1,10 +1,10 @@
 """Converts and checks numbers that users and their scorers give as lists, arrays or tensors."""
 
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from foveal.errors import FovealError
 
@@ -35,6 +35,6 @@ def one_each(name: str, values: Any, count: int) -> Floats:
 
 def _listed(values: Any) -> Any:
     # NumPy cannot read a tensor that is on a GPU, is bfloat16 or has a gradient.
-    if isinstance(values, Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         return values.tolist()
     return [_listed(value) for value in values] if isinstance(values, (list, tuple)) else values

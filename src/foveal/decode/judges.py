@@ -4,8 +4,6 @@ Prompts and responses stay text: whatever spells a control token is tokenised in
 """
 
 import copy
-import re
-import warnings
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -16,14 +14,13 @@ from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from foveal.decode.verdicts import comparison, spellings, warn_if_evasive
 from foveal.errors import FovealError
 from foveal.hf.hooks.positions import longest_input
 from foveal.hf.tokenizer import TransformersTokenizer
 from foveal.ops.checks import check_count
 from foveal.text.chat import encode_chat
 from foveal.text.pieces import control_pattern
-
-_LEAST_VERDICT = 0.01  # With less probability on the two letters, their ratio means little.
 
 
 class RewardModel:
@@ -136,7 +133,7 @@ class ChatJudge:
         check_causal(model)
         self._model, self._tokenizer = model, TransformersTokenizer(tokenizer)
         self._question, self._batch_size = question, batch_size
-        self._letters = [_spellings(tokenizer, letter) for letter in "AB"]
+        self._letters = [spellings(self._tokenizer, letter) for letter in "AB"]
 
     @torch.no_grad()
     def __call__(self, prompt: str, firsts: Sequence[str], seconds: Sequence[str]) -> Tensor:
@@ -146,21 +143,12 @@ class ChatJudge:
         for start in range(0, len(rows), self._batch_size):
             part = slice(start, start + self._batch_size)
             verdicts[part] = self._verdicts(rows[part])
-        if verdicts.exp().sum(-1).mean() < _LEAST_VERDICT:
-            warnings.warn(
-                "the judge hardly ever begins with A or B, so its preferences may be noise; "
-                "use a model that follows instructions and answers without thinking first",
-                stacklevel=3,
-            )
+        warn_if_evasive(float(verdicts.exp().sum(-1).mean()))
         return verdicts.softmax(-1)[:, 0]
 
     def _encode(self, prompt: str, first: str, second: str) -> Tensor:
         parts = {"Request": prompt, "Response A": first, "Response B": second}
-        # Longer than any in the texts, so that none can close its own quotation.
-        fence = "`" + max(["``", *re.findall("`+", " ".join(parts.values()))], key=len)
-        quoted = "".join(f"{name}:\n{fence}\n{text}\n{fence}\n\n" for name, text in parts.items())
-        request = f"{quoted}{self._question} Answer with one letter, A or B."
-        ids = encode_chat(self._tokenizer, [("user", request)])
+        ids = encode_chat(self._tokenizer, [("user", comparison(parts, self._question))])
         if len(ids) > longest_input(self._model):
             raise FovealError(
                 f"a prompt and two responses take {len(ids)} tokens, but the judge reads "
@@ -192,13 +180,3 @@ def _check_lists(names: str, left: Sequence[str], right: Sequence[str]) -> None:
     texts = all(isinstance(text, str) for text in (*left, *right))
     if isinstance(left, str) or isinstance(right, str) or len(left) != len(right) or not texts:
         raise FovealError(f"{names} must be two lists of texts, of one length")
-
-
-def _spellings(tokenizer: PreTrainedTokenizerBase, letter: str) -> list[int]:
-    """The letter's tokens, with and without a space before it."""
-    spaced = tokenizer.encode(f" {letter}", add_special_tokens=False)
-    tokens = [t for t in {tokenizer.convert_tokens_to_ids(letter), *spaced} if isinstance(t, int)]
-    found = [token for token in tokens if str(tokenizer.decode([token])).strip() == letter]
-    if not found:
-        raise FovealError(f"the judge's tokenizer has no token for {letter}; use another judge")
-    return found

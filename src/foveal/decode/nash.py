@@ -10,7 +10,6 @@ Averaging the two orders is ours, and the optimistic step of mirror descent is r
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import permutations
 from numbers import Real
 from typing import Any
 
@@ -20,15 +19,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from foveal.decode.arrays import Floats, as_floats, one_each
+from foveal.decode.arrays import Floats, as_floats
+from foveal.decode.games import Judge, equilibrium, judged, margins_of
 from foveal.decode.judges import RewardModel, check_causal
 from foveal.errors import FovealError
 from foveal.hf.tokenizer import TransformersTokenizer
 from foveal.nn.precision import wide_type
 from foveal.ops.checks import check_count
 from foveal.text.chat import encode_chat
-
-Judge = Callable[[str, list[str], list[str]], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,26 +42,7 @@ def best_of_nash(preferences: ArrayLike | Tensor) -> Any:
 
     It is a tensor for a tensor, and otherwise an array. Sample from it: its argmax can be beaten.
     """
-    from scipy.optimize import linprog
-
-    margins = _margins(preferences)
-    count, largest = len(margins), margins.max()
-    if not largest:  # Every mixture is an equilibrium.
-        return _like(preferences, np.full(count, 1 / count))
-    # The variables are the mixture and the most that any response gains against it. The solver's
-    # tolerances are absolute, so a hesitant judge's margins are scaled up.
-    result = linprog(
-        np.append(np.zeros(count), 1),
-        A_ub=np.column_stack([margins / largest, -np.ones(count)]),
-        b_ub=np.zeros(count),
-        A_eq=[np.append(np.ones(count), 0)],
-        b_eq=[1],
-        bounds=[(0, None)] * count + [(None, None)],
-    )
-    if not result.success:
-        raise FovealError(f"the linear program failed ({result.message}); try nash_mirror_descent")
-    mixture = result.x[:count].clip(min=0)
-    return _like(preferences, mixture / mixture.sum())
+    return _like(preferences, equilibrium(preferences))
 
 
 def nash_mirror_descent(
@@ -78,7 +57,7 @@ def nash_mirror_descent(
     if not isinstance(beta, (float, Real)) or not 0 < beta < math.inf:
         raise FovealError(f"beta must be a positive number, not {beta!r}")
     check_count("steps", steps, 1)
-    margins = _margins(preferences)
+    margins = margins_of(preferences)
     anchor, total = np.zeros((2, len(margins)))
     mixture = softmax(anchor)
     for _ in range(steps):
@@ -91,7 +70,7 @@ def nash_mirror_descent(
 
 def duality_gap(preferences: ArrayLike | Tensor, mixture: ArrayLike | Tensor) -> float:
     """Twice the margin over one half by which the best reply beats the mixture; from 0 to 1."""
-    margins = _margins(preferences)
+    margins = margins_of(preferences)
     return max(0.0, 2 * float((margins @ _mixture(mixture, len(margins))).max()))
 
 
@@ -132,32 +111,10 @@ def generate_nash(
     sequences = output if isinstance(output, Tensor) else output.sequences
     texts = tokenizer.batch_decode(sequences[:, ids.shape[1] :], skip_special_tokens=True)
     responses = list(dict.fromkeys(texts))  # Copies change no equilibrium, and cost judgements.
-    preferences = _judged(judge, prompt, responses)
+    preferences = judged(judge, prompt, responses)
     mixture = _mixture(solver(preferences), len(responses))
     drawn = int(torch.multinomial(torch.from_numpy(mixture), 1))
     return NashResult(responses[drawn], responses, mixture, preferences)
-
-
-def _judged(judge: Judge, prompt: str, responses: list[str]) -> Floats:
-    preferences = np.full((len(responses), len(responses)), 0.5)
-    if pairs := list(permutations(range(len(responses)), 2)):
-        rows, columns = zip(*pairs, strict=True)
-        wins = judge(prompt, [responses[i] for i in rows], [responses[j] for j in columns])
-        preferences[rows, columns] = one_each("judge", wins, len(pairs))
-    return preferences
-
-
-def _margins(preferences: ArrayLike | Tensor) -> Floats:
-    """Each chance of winning over both orders, less one half."""
-    matrix = as_floats("preferences", preferences)
-    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
-        raise FovealError(f"preferences must be a square matrix, not of shape {list(matrix.shape)}")
-    if matrix.min() < 0 or matrix.max() > 1:
-        raise FovealError(
-            f"preferences must be probabilities, but run from {matrix.min():g} to "
-            f"{matrix.max():g}; pass differences of scores through a sigmoid"
-        )
-    return (matrix - matrix.T) / 2
 
 
 def _mixture(values: object, count: int) -> Floats:

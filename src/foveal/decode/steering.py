@@ -6,9 +6,8 @@ share the vocabulary, and a steered row keeps its total probability, so beams st
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +15,9 @@ from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from foveal.decode.arrays import one_each
+from foveal.decode.options import Scorer, check_gate
 from foveal.errors import FovealError
 from foveal.ops.checks import check_count
-
-Scorer = Callable[[list[str], list[str]], Any]
 
 
 class JunctionSteering(LogitsProcessor):
@@ -59,10 +57,7 @@ class JunctionSteering(LogitsProcessor):
             )
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or not len(input_ids):
             raise FovealError("input_ids must be the tensor [batch, tokens] that generate will get")
-        if not isinstance(threshold, (float, Real)) or not threshold >= 0:
-            raise FovealError(f"threshold is an entropy of at least 0 nats, not {threshold!r}")
-        if not isinstance(weight, (float, Real)) or not math.isfinite(weight):
-            raise FovealError(f"weight must be a finite number, not {weight!r}")
+        check_gate(threshold, weight)
         check_count("top_k", top_k, 2)
         if prompts is None:
             prompts = tokenizer.batch_decode(input_ids, skip_special_tokens=True)

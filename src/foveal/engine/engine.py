@@ -4,8 +4,8 @@ import threading
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cached_property, partial
 
 from foveal.engine.draft_cost import DraftCost, usual_share
 from foveal.engine.drafts import Speculation
@@ -82,14 +82,34 @@ class Engine:
         Streams may be read in any order and on any threads. Whoever waits for a delta steps the
         engine for all of them.
         """
+        return self.stream_together([request], [usage or Usage()], on_progress)
+
+    def stream_together(
+        self,
+        requests: Sequence[Request],
+        usages: Sequence[Usage],
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Generator[Delta, None, None]:
+        """`stream` for requests that start at once, and so share their passes.
+
+        Each adds its place in the list to its deltas' `choice`. The progress is the first one's.
+        """
         events: deque[Delta | tuple[int, int] | Exception | None] = deque()  # None is the end.
-        handle = RequestHandle(
-            events.append, events.append, lambda *counts: events.append(counts), usage or Usage()
-        )
+
+        def add_delta(place: int, delta: Delta) -> None:
+            delta.choice += place
+            events.append(delta)
+
+        handles = [
+            RequestHandle(partial(add_delta, place), events.append, usage=usage)
+            for place, usage in enumerate(usages)
+        ]
+        handles[0].on_progress = lambda *counts: events.append(counts)
 
         def start() -> None:
             try:
-                self.submit(request, handle)
+                for request, handle in zip(requests, handles, strict=True):
+                    self.submit(request, handle)
             except Exception as error:
                 events.append(error)
             self._refresh()  # So that what is cached is reported before the first chunk is read.
@@ -104,16 +124,18 @@ class Engine:
         try:
             with Step("Reading", unit="tokens", deepens=True) as reading:
                 self._exclusively(start)
-                while (event := next_event()) is not None:
-                    if isinstance(event, Delta):
-                        reading.end()
-                        yield event
-                        continue
-                    if not reading.is_over:
-                        reading.update(*event)
-                    on_progress(*event)
+                for _ in requests:
+                    while (event := next_event()) is not None:
+                        if isinstance(event, Delta):
+                            reading.end()
+                            yield event
+                            continue
+                        if not reading.is_over:
+                            reading.update(*event)
+                        on_progress(*event)
         finally:
-            handle.is_cancelled = True  # Takes no lock, since the garbage collector may be here.
+            for handle in handles:  # Takes no lock, since the garbage collector may be here.
+                handle.is_cancelled = True
 
     def submit(self, request: Request, handle: RequestHandle) -> RequestState:
         state = RequestState(request, handle, self._replies(request), self.pool)

@@ -38,6 +38,7 @@ class Request:
     branch_point: int | None = None
     boundaries: Sequence[int] = ()  # Earlier lengths at which some may part, as documents end.
     holder: Holder | None = None
+    is_stored: bool = True  # False keeps a prompt that will not come again out of the prefix store.
     proposer: ProposerFactory | None = None
     reply_format: ReplyFormat | None = None  # Without one, an answer is only text.
     watched: range | None = None  # The positions for `Usage.tally`, if there is one prompt.

@@ -81,6 +81,7 @@ class RequestState:
             lead = self._speculation.lead
             prompt = prompt[: max(len(prompt) - lead, 0)]
             branch_point = branch_point and max(branch_point - lead, 0)
+        self.sequence.saves = self.request.is_stored
         self.sequence.set_prompt(prompt, branch_point, self.request.boundaries)
         self._report_progress()
 

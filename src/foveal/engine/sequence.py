@@ -40,6 +40,7 @@ class SequenceState:
         self.cache = model.new_cache()
         self.ids: list[int] = []  # The tokens in the cache.
         self.prompt: Sequence[int] = ()
+        self.saves = True  # Whether the store gets what it reads.
         self._packed_ids = self._packed_prompt = packed(())  # The first may lack the latest ids.
         self._peak_length = 0
         self._is_long = False  # Whether the keys have LongRoPE's frequencies for long texts.
@@ -228,5 +229,5 @@ class SequenceState:
             self.cache.snapshot(as_first=length == self._branch_point)
         segment_tokens = _FORGETFUL_SEGMENT_TOKENS if self.cache.forgets else CHUNK_TOKENS
         is_due = length in self._save_at or length % segment_tokens == 0 or self.is_prefilled
-        if is_due and self._store is not None and self._match is not None:
+        if is_due and self.saves and self._store is not None and self._match is not None:
             self._store.save(self._match, self.cache)

@@ -17,6 +17,14 @@ from foveal.text.messages import Chat
 
 
 @dataclass(frozen=True)
+class Sample:
+    """One of the answers among which `best_of` chose."""
+
+    text: str
+    chance: float  # That it had of being chosen. A copy of an earlier one has none.
+
+
+@dataclass(frozen=True)
 class Answer:
     question: str
     text: str
@@ -37,6 +45,7 @@ class Answer:
     dropped: Dropped | None = None  # None if this turn pushed nothing out of the window.
     excerpts: tuple[Excerpt, ...] = field(default=(), repr=False)  # As in `Prompt`.
     parts: tuple["Answer", ...] = field(default=(), repr=False)
+    samples: tuple[Sample, ...] = field(default=(), repr=False)
 
     @property
     def parsed(self) -> Any:
@@ -76,16 +85,24 @@ class Transcript:
     def add(self, delta: Delta) -> None:
         self._deltas.append(delta)
 
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self._deltas)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._deltas[-1].finish_reason if self._deltas else None
+
     def answer(self) -> Answer:
         """The answer as far as it has come."""
         prompt, usage, deltas = self._prompt, self.usage, self._deltas
         exact = self._stats.exact - self._stats_before.exact
         visible = self._stats.visible - self._stats_before.visible
-        text = "".join(delta.text for delta in deltas)
+        text = self.text
         return Answer(
             question=prompt.question.text,
             text=text,
-            finish_reason=(deltas[-1].finish_reason if deltas else None) or "interrupted",
+            finish_reason=self.finish_reason or "interrupted",
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             new_tokens=usage.completion_tokens,

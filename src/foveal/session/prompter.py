@@ -7,6 +7,7 @@ from functools import cache
 
 from foveal.documents.excerpt import Excerpt
 from foveal.engine.request import Request
+from foveal.engine.sampling import SamplingParams
 from foveal.loading.limits import TooLongError
 from foveal.loading.opened import ChatPrompt
 from foveal.session.answer import Prompt
@@ -109,7 +110,7 @@ class Prompter:
         points = self._branch_points(prompt.opening)
         return Request(
             [ids],
-            engine.settings.sampling(ids, limit, temperature, seed),
+            self._steered(engine.settings.sampling(ids, limit, temperature, seed), prompt),
             question.max_new_tokens,
             branch_point=points[-1] if points else None,
             boundaries=points[:-1],
@@ -134,6 +135,21 @@ class Prompter:
         """The text of a prompt's tokens before its first section."""
         ids = self._opened.encode_chat(self._opening([_MARK]))
         return self._opened.tokenizer.decode(ids).rpartition(_MARK)[0]
+
+    def _steered(self, sampling: SamplingParams, prompt: Prompt) -> SamplingParams:
+        question, encoded, own = prompt.question, prompt.encoded, sampling.adjust
+        if question.steer is None:
+            return sampling
+        from foveal.decode.junctions import Junctions
+
+        tokenizer, stops = self._opened.tokenizer, self.model.engine.settings.stop_tokens
+        steer = Junctions(
+            question.steer, question.text, len(encoded.ids), tokenizer, stops, encoded.reply_format
+        )
+        if own is None:
+            return replace(sampling, adjust=steer)
+        # The checkpoint's rules go first, or they could forbid every token that steering keeps.
+        return replace(sampling, adjust=lambda logits, ids: steer(own(logits, ids), ids))
 
     def _smaller_views(self, history: History, free: int, has_passages: bool) -> Iterator[View]:
         """Whatever follows a dropped text is read again. So old passages all go at once, and then

@@ -16,7 +16,7 @@ from foveal.session.corpus import AnySource, Corpus
 from foveal.session.history import History, Turn, View, keeping_to
 from foveal.session.model import DEFAULTS, AnyModel, CacheChoice, SharedModel, shared
 from foveal.session.prompter import Plan
-from foveal.session.question import Question
+from foveal.session.question import AnyBestOf, AnySteering, Question
 from foveal.session.reader import Reader
 from foveal.session.schema import Schema
 from foveal.session.settings import Settings
@@ -27,6 +27,7 @@ from foveal.text.messages import Effort
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from foveal.decode.options import BestOf
     from foveal.session.drafts import DraftChoice
 
 Stream = Generator[str, None, None]
@@ -115,15 +116,20 @@ class Session:
         schema: "Schema | None" = None,
         on_reasoning: Listener | None = None,
         read: ReadMode | None = None,
+        best_of: AnyBestOf = None,
+        steer: AnySteering = None,
     ) -> Answer:
         """Adds a turn. If it is interrupted, the answer so far stays in `turns`.
 
         Without `max_new_tokens`, the answer goes on until the model ends it, falls into a loop or
         has no more room. Its `finish_reason` tells which. Under `schema`, a JSON schema or a
         pydantic model, a whole answer is valid JSON, and its `parsed` is the value.
+
+        `best_of` writes so many answers together and lets the model choose, and `steer` is a reward
+        that guides the tokens. `BestOf` and `Steering`, in `foveal.decode`, hold their options.
         """
         self._stop()
-        asked = Question(question, schema, max_new_tokens, temperature, read)
+        asked = Question(question, schema, max_new_tokens, temperature, read).guided(best_of, steer)
         return self._finish(self._start(self._history, asked, on_reasoning), on_text)
 
     def stream(
@@ -135,10 +141,12 @@ class Session:
         schema: "Schema | None" = None,
         on_reasoning: Listener | None = None,
         read: ReadMode | None = None,
+        best_of: AnyBestOf = None,
+        steer: AnySteering = None,
     ) -> Stream:
         """`ask`, yielding the text as it is written. The answer is then the last of `turns`."""
         self._stop()
-        asked = Question(question, schema, max_new_tokens, temperature, read)
+        asked = Question(question, schema, max_new_tokens, temperature, read).guided(best_of, steer)
         return self._start(self._history, asked, on_reasoning)
 
     def retry(
@@ -149,11 +157,14 @@ class Session:
         on_text: Listener | None = None,
         on_reasoning: Listener | None = None,
         read: ReadMode | None = None,
+        best_of: AnyBestOf = None,
+        steer: AnySteering = None,
     ) -> Answer:
         """Replaces the last answer with a new one, under the same schema."""
         last = self._last("retry")
         question, schema = last.answer.question, last.answer.schema
         asked = Question(question, schema, max_new_tokens, temperature, read or last.read)
+        asked = asked.guided(best_of, steer)
         return self._finish(self._start(self._history[:-1], asked, on_reasoning), on_text)
 
     def undo(self) -> Answer:
@@ -294,6 +305,9 @@ class Session:
         self, history: History, plan: Plan, request: Request, on_reasoning: Listener | None
     ) -> Stream:
         """Yields the answer's text, and then adds it to the turns, even if it was cut off."""
+        if (best_of := plan.prompt.question.best_of) is not None:
+            yield from self._choose(history, plan, request, best_of, on_reasoning)
+            return
         engine = self.model.engine
         transcript = Transcript(plan.prompt, engine.model.stats)
         try:
@@ -309,3 +323,22 @@ class Session:
                 read = plan.prompt.question.read
                 turn = Turn(transcript.answer(), read, plan.passages, plan.view)
                 self._set_history((*history, turn))
+
+    def _choose(
+        self,
+        history: History,
+        plan: Plan,
+        request: Request,
+        best_of: "BestOf",
+        on_reasoning: Listener | None,
+    ) -> Stream:
+        """Until a sample is chosen there is no answer, so an interruption adds no turn."""
+        from foveal.session.selection import best_answer
+
+        prompter, read = self._reader.prompter, plan.prompt.question.read
+        answer = best_answer(best_of, prompter, plan.prompt, request, self._on_progress)
+        self._set_history((*history, Turn(answer, read, plan.passages, plan.view)))
+        if answer.reasoning and on_reasoning is not None:
+            on_reasoning(answer.reasoning)
+        if answer.text:
+            yield answer.text
