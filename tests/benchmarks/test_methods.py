@@ -182,6 +182,13 @@ def test_forecast(run, small_folder):
     assert rows(out, "forecast, trained")[1][0] > 0
 
 
+@pytest.mark.filterwarnings("ignore:the judge hardly ever")
+def test_best_of(run, small_folder, set_threads):
+    out = run(f"best_of --model {small_folder} --characters 800 --tokens 8 --repeats 1")
+    one, _, eight, judged = map(int, re.findall(r"(\d+) passes", out))
+    assert one <= eight < 3 * one < judged
+
+
 def test_steering(run, small_folder, save_encoder):
     labels = {0: "NEGATIVE", 1: "POSITIVE"}
     classifier = save_encoder(BertForSequenceClassification, id2label=labels)

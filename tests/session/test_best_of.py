@@ -16,7 +16,7 @@ from foveal.progress import listening
 
 from helpers.chats import direct, save_family
 from helpers.engines import before_forward, watch_tokens
-from helpers.sessions import filed, library
+from helpers.sessions import filed, library, watch_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore:the judge hardly ever")
 
@@ -165,11 +165,14 @@ def test_under_a_budget_one_cache_serves_all_and_whole_answers_win(save_tiny):
     assert [sample.chance for sample in answer.samples] == [0, 0, 0, 1]
 
 
-def test_a_thinker_judges_without_its_schema_or_thoughts(save_tiny):
-    session = foveal.Session(save_family(save_tiny, "qwen3"), reasoning_budget=3, cache=False)
+@pytest.mark.parametrize("name", ["granite3", "gpt-oss"])
+def test_a_thinker_judges_after_the_prompt_that_it_has_cached(save_tiny, name, monkeypatch):
+    session = foveal.Session(save_family(save_tiny, name), reasoning_budget=3, cache=False)
+    prompts = watch_prompts(session.model, monkeypatch)
     answer = ask(session, 4, schema={"enum": [1, 2, 3]}, temperature=5, max_new_tokens=None)
-    assert len(set(texts(answer))) > 1
     assert answer.parsed in (1, 2, 3)
+    assert prompts[-1].startswith(prompts[0][: prompts[0].index("Why?")])
+    assert prompts[-1].endswith("The better one is Response")
 
 
 @pytest.mark.parametrize("passes", [2, 9])  # While it writes, and while it judges.

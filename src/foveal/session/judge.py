@@ -14,10 +14,12 @@ from foveal.models.base import Floats
 from foveal.progress import Step
 from foveal.session.answer import Prompt
 from foveal.session.prompter import Prompter
-from foveal.text.messages import Chat, Message, Reasoning
+from foveal.text.messages import Chat, Message
 
 _QUESTION = "Which of these responses to the question is more correct and helpful?"
-_VERDICT = "The better one is Response"  # Begun for the model, so that a letter comes next.
+# Begun for the model, so that a letter comes next. Turning its reasoning off instead would change
+# the start of some prompts, and the documents would be read again.
+_VERDICT = "The better one is Response"
 _SPARE_TOKENS = 16  # Another pair, or the other order, may tokenise a little longer.
 
 
@@ -74,7 +76,7 @@ class OwnJudge:
         pair = comparison({"Response A": first, "Response B": second}, _QUESTION)
         asked, begun = replace(last, text=f"{last.text}\n\n{pair}"), Message("assistant", _VERDICT)
         chat = replace(chat, messages=[*earlier, asked, begun], schema=None, ending="open")
-        return self.prompter.model.opened.encode_chat(replace(chat, reasoning=Reasoning(False)))
+        return self.prompter.model.opened.encode_chat(chat)
 
     def _next_logits(self, ids: list[int]) -> Floats:
         rows = []
