@@ -15,6 +15,7 @@ from foveal.cli.chat import folder, loop
 from foveal.cli.chat.saver import Saver
 from foveal.errors import FovealError
 
+from helpers.files import make
 from helpers.text import prose
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v1" / "chat.json"
@@ -96,6 +97,14 @@ def test_what_was_left_out_stays_out(talk, monkeypatch):
     names = [line.split()[0] for line in result.err if line.endswith("characters")]
     assert names == ["src/a.txt", "src/tests/kept.txt", "c.txt"]
     assert not [line for line in result.warnings if "pattern" in line]
+
+
+def test_a_folder_that_a_wildcard_named_stays_out(talk, monkeypatch):
+    make(Path("all"), {"a.txt": "Text.", "private/b.txt": "Text."})
+    talk("/save a", "all/a.txt", "all/private", "--exclude=all/private/")
+    monkeypatch.chdir("all")
+    listed = [line for line in talk("/docs", "-c").err if line.endswith("characters")]
+    assert [line.split()[0] for line in listed] == ["a.txt"]
 
 
 def test_pages_typed_on_resuming_are_checked_with_the_new_files(talk):

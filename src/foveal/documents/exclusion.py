@@ -17,7 +17,7 @@ class Exclusion:
     So `project/*`, as a shell expands it, loses what `project` would.
     """
 
-    def __init__(self, patterns: str | Sequence[str], sources: Sequence[Path]) -> None:
+    def __init__(self, patterns: str | Sequence[str], sources: Sequence[Path] = ()) -> None:
         self.patterns = [patterns] if isinstance(patterns, str) else list(patterns)
         self.thinned: set[Path] = set()  # The folders that have lost a file.
         self._used: set[str] = set()
@@ -62,6 +62,20 @@ class Exclusion:
         ]
         self._used.update(matching)
         return bool(matching) and not matching[-1].startswith("!")
+
+    def from_anywhere(self, folders: Sequence[Path]) -> tuple[str, ...]:
+        """Patterns that leave out the same once these folders are given as absolute paths."""
+        patterns = []
+        for pattern in self.patterns:
+            sign, plain = "!" * pattern.startswith("!"), pattern.removeprefix("!")
+            others = dict.fromkeys(
+                sign + folder.absolute().as_posix() + rest
+                for folder in (*folders, *self._tops.values())
+                for rest in _spellings(plain, folder)[1:]
+                if rest not in _spellings(plain, folder.absolute())
+            )
+            patterns += [pattern, *others]
+        return tuple(patterns)
 
     def warn_unused(self) -> None:
         """A mistyped pattern lets in what the user meant to keep out."""

@@ -43,7 +43,7 @@ class OpenChat:
 
     def paths(self) -> list[str]:
         """Of the sources. From another folder, a pattern might not leave out a named file again."""
-        exclusion = Exclusion(self.session.settings.exclude)
+        exclusion = Exclusion(self.session.settings.exclude, self._given())
         return [str(x.absolute()) for x in self._given() if x.is_dir() or not exclusion.has_file(x)]
 
     def _given(self) -> list[Path]:
@@ -56,7 +56,7 @@ class OpenChat:
         values["threshold"] = session.model.threshold
         values["embedder"] = values["embedder"] and _from_anywhere(values["embedder"])
         folders = [path for path in self._given() if path.is_dir()]
-        values["exclude"] = Exclusion(values["exclude"]).from_anywhere(folders)
+        values["exclude"] = Exclusion(values["exclude"], self._given()).from_anywhere(folders)
         sources, state = self.paths(), session.state()
         if self.missing and self.resumed:  # They keep their places, and what was dropped of them.
             for source in self.missing:
