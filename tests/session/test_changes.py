@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import foveal
+from foveal.documents.document import paged
 from foveal.errors import FovealError
 from foveal.session.coverage import Dropped
 
@@ -94,6 +95,17 @@ def test_a_dropped_document_stays_out_when_its_name_changes(narrow, tmp_path):
     session.change(exclude=())
     assert names(session.documents) == names(resumed.documents) == ["src/open.txt"]
     assert names(session.add(tmp_path / "x/src")) == ["src/shut.md"]
+
+
+def test_a_page_range_goes_with_its_last_file(narrow):
+    a, b, c = (paged(f"{name}.pdf", ["One.", "Two.", "Three."]) for name in "abc")
+    session = foveal.Session(narrow, [a, b, c], pages=["1", "a.pdf:2", "c.pdf:3"])
+    session.drop("a.pdf")
+    session.add(foveal.Document("d", "Four."))
+    assert [x.text for x in session.documents] == ["One.", "Three.", "Four."]
+    session.drop("b.pdf")
+    resumed = foveal.Session(narrow, session.sources, pages=session.settings.pages)
+    assert [x.text for x in resumed.documents] == ["Three.", "Four."]
 
 
 def test_a_dropped_document_takes_its_passages_along(narrow, prompts):

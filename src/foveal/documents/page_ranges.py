@@ -45,6 +45,16 @@ class PageRanges:
         return [cut.get(at, x) for at, x in enumerate(documents) if at not in cut or cut[at].pages]
 
 
+def ranges_for(pages: str | Sequence[str], documents: Sequence[Document]) -> list[str]:
+    """Those that still have a file among these documents."""
+    texts = [pages] if isinstance(pages, str) else pages
+    names = [text.rpartition(":")[0] for text in texts]
+    own = {name: _named(name, documents) for name in names if name}
+    taken = {at for found in own.values() for at in found}
+    own[""] = [at for at, document in enumerate(documents) if document.pages and at not in taken]
+    return [text for text, name in zip(texts, names, strict=True) if own[name]]
+
+
 def _range(part: str, whole: str) -> range:
     if match := _RANGE.fullmatch(part):
         first, dash, last = match.groups()
@@ -57,8 +67,8 @@ def _range(part: str, whole: str) -> range:
     )
 
 
-def _find(name: str, documents: list[Document]) -> int:
-    """The document with this name, or else the one whose name ends as this path does."""
+def _named(name: str, documents: Sequence[Document]) -> list[int]:
+    """The documents with this name, or else those whose names end as this path does."""
     parts = PurePath(name).parts
 
     def ends_alike(document: Document) -> bool:
@@ -66,8 +76,11 @@ def _find(name: str, documents: list[Document]) -> int:
         return all(a == b for a, b in pairs)
 
     found = [at for at, document in enumerate(documents) if document.name == name]
-    found = found or [at for at, document in enumerate(documents) if ends_alike(document)]
-    if not found:
+    return found or [at for at, document in enumerate(documents) if ends_alike(document)]
+
+
+def _find(name: str, documents: list[Document]) -> int:
+    if not (found := _named(name, documents)):
         raise FovealError(f"a page range names {name}, which is not among the documents")
     if len(found) > 1:
         names = " and ".join(documents[at].name for at in found[:2])

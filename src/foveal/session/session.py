@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from foveal.documents.document import Document
+from foveal.documents.page_ranges import ranges_for
 from foveal.documents.sources import Source
 from foveal.engine.request import Holder, Request
 from foveal.errors import FovealError
@@ -200,8 +201,11 @@ class Session:
 
     def drop(self, *names: AnySource) -> tuple[Document, ...]:
         """Takes out documents, by their source or their name, and returns them. The turns stay."""
-        before = self.documents
-        self._turn_to(corpus=self._reader.corpus.minus(names))
+        before, settings, corpus = self.documents, self.settings, self._reader.corpus.minus(names)
+        if settings.pages:  # One without a file would be refused when the rest are read again.
+            ranges = ranges_for(settings.pages, corpus.with_dropped(()).documents)
+            settings = replace(settings, pages=ranges or None)
+        self._turn_to(corpus=corpus, settings=settings)
         after = set(self.documents)
         return tuple(document for document in before if document not in after)
 
