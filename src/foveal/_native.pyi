@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 import numpy as np
@@ -303,7 +303,7 @@ class Rope:
 class Span:
     def __init__(
         self,
-        caches: list[Index | RecurrentState | tuple[Index, RecurrentState] | None],
+        caches: Sequence[Index | RecurrentState | tuple[Index, RecurrentState] | None],
         rows: int,
         start: int,
         tokens: int,
@@ -329,7 +329,7 @@ class ForwardPass:
     def set_caches(
         self,
         span: int,
-        caches: list[Index | RecurrentState | tuple[Index, RecurrentState] | None],
+        caches: Sequence[Index | RecurrentState | tuple[Index, RecurrentState] | None],
         /,
     ) -> None: ...
     def hidden(self) -> NDArray[np.float32]: ...

@@ -199,3 +199,20 @@ def test_passages(run_commands, tmp_path):
     out = run_commands(f"passages recall {flags} --part named")
     (answerable,) = re.findall(r"(\d+) of 102 questions", out)
     assert row(out, "both")[-2:] == [int(answerable), 100]  # The last budget holds everything.
+
+
+def test_changed_set(run, monkeypatch, small_folder):
+    monkeypatch.setattr("common.SMOL", str(small_folder))
+    out = run("changed_set --characters 1000").replace(",", "")
+    for label, share in [("Nothing", 0), ("Add a last file", 0.2), ("Reverse", 1)]:
+        again, total, _, _ = row(out, label)
+        assert again / total == pytest.approx(share, abs=0.1)
+
+
+def test_batch_forecast(run, monkeypatch, small_folder):
+    monkeypatch.setattr("foveal.tools.batch.sizing._REPORT_SECONDS", 0)
+    out = run(f"batch_forecast --model {small_folder} --scale 0.05 --threads 1")
+    assert out.startswith("34 jobs")
+    gone, left, forecasts = zip(*(numbers(x)[:3] for x in out.splitlines()[2:]), strict=True)
+    assert (len(gone), list(gone)) == (9, sorted(gone))
+    assert min(left + forecasts) >= 0

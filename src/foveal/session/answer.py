@@ -127,4 +127,5 @@ class Transcript:
             return ()
         if prompt.placement is None:
             return cite_notes([source for note in prompt.parts for source in note.sources], text)
-        return prompt.placement.cite(tally and tally.votes(), f"{prompt.question.text} {text}")
+        votes = tally.votes() if tally else None
+        return prompt.placement.cite(votes, f"{prompt.question.text} {text}")

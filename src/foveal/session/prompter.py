@@ -116,7 +116,7 @@ class Prompter:
             boundaries=points[:-1],
             proposer=self._drafts.proposers(engine.model),
             reply_format=prompt.encoded.reply_format,
-            watched=prompt.placement and prompt.placement.keys,
+            watched=prompt.placement.keys if prompt.placement else None,
         )
 
     def opening_request(self, sections: Sequence[str]) -> Request:
