@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from foveal.loading.opened import open_model
 from foveal.tools.convert import choosing
 from foveal.tools.convert.choosing import Chooser, Windows
-from foveal.tools.convert.facts import CHOOSING, REPORT, make_trials
+from foveal.tools.convert.facts import COUNTING, RANKING, REPORT, make_trials
 
 from helpers.text import prose
 
@@ -34,12 +34,14 @@ def test_the_layers_that_use_the_text_rank_first(chooser):
 
 
 @pytest.mark.parametrize(
-    ("found", "expected"), [([0, 0, 38, 38, 39, 40, 40], 2), ([0] * 6 + [9], 5)]
+    ("found", "expected"), [([0, 35, 36, 38, 39, 40, 40], 2), ([0] * 6 + [9], 5)]
 )
 def test_the_fewest_layers_that_keep_recall_stay(chooser, monkeypatch, found, expected):
     def recall(harness, trials):
         layers = harness.model.config["converted_layers"]
-        return [True] * found[sum(layer["window"] is None for layer in layers)]
+        count = sum(layer["window"] is None for layer in layers)
+        others = [count < len(layers)] * 9  # Facts that the original misses do not count.
+        return [fact < found[count] for fact in range(40)] + others
 
     monkeypatch.setattr(choosing, "recall", recall)
     assert len(chooser.choose(None)) == expected
@@ -50,9 +52,9 @@ def test_a_model_that_finds_no_fact_keeps_no_layer(chooser):
         assert chooser.choose(None) == []
 
 
-def test_each_fact_is_in_its_context_once_and_the_report_shares_none_with_the_choice(opened):
+def test_each_fact_is_in_its_context_once_and_no_two_uses_share_one(opened):
     ids, asked = opened.tokenizer.encode(prose(12_000)), []
-    for kinds in (CHOOSING, REPORT):
+    for kinds in (RANKING, COUNTING, REPORT):
         trials = make_trials(opened, ids, 2048, kinds, contexts=2)
         for trial in trials:
             text = opened.tokenizer.decode(trial.context)
@@ -60,4 +62,4 @@ def test_each_fact_is_in_its_context_once_and_the_report_shares_none_with_the_ch
             assert len({fact.question for fact in trial.facts}) == 16
         facts = [fact for trial in trials for fact in trial.facts]
         asked.append({x for fact in facts for x in (fact.question, fact.answer)})
-    assert not asked[0] & asked[1]
+    assert len(set.union(*asked)) == sum(map(len, asked))

@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from itertools import cycle
+from operator import and_
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from foveal.models.converted import ConvertedLayer
 from foveal.models.native import NativeModel
 from foveal.progress import Step
 from foveal.settings import DEFAULT_THRESHOLD
-from foveal.tools.convert.facts import CHOOSING, Trial, make_trials, recall
+from foveal.tools.convert.facts import COUNTING, RANKING, Trial, make_trials, recall
 from foveal.tools.harness import Harness
 
-_ENOUGH = 0.95  # Of as many facts as the original finds.
+_ENOUGH = 0.9  # Of the very facts that the original finds. Others do not make up for them.
 _DROPPED = 4  # Each round of the ranking drops one layer in so many.
 
 
@@ -45,7 +46,9 @@ class Chooser:
 
     def __init__(self, windows: Windows, ids: Sequence[int], tokens: int) -> None:
         self._windows, self._layers = windows, range(windows.opened.num_layers)
-        self._trials = make_trials(windows.opened, ids, tokens, CHOOSING)
+        self._ranking_trials = make_trials(windows.opened, ids, tokens, RANKING)
+        # A ranking suits its own facts and their wording, so those would ask for too few layers.
+        self._counting_trials = make_trials(windows.opened, ids, tokens, COUNTING)
 
     def choose(self, count: int | None) -> list[int]:
         """The `count` layers that matter most, or else the fewest that keep recall."""
@@ -56,23 +59,27 @@ class Chooser:
             return []
         if count is not None:
             return sorted(self.ranking()[:count])
-        if not (wanted := _ENOUGH * self._found(self._layers)):
+        if not any(original := self._found(self._layers)):
             warnings.warn("keeping no layer, as the model finds no planted fact", stacklevel=1)
             return []
-        ranking, counts = self.ranking(), self._layers[:-1]
-        count = bisect_left(counts, True, key=lambda n: self._found(ranking[:n]) >= wanted)
-        return sorted(ranking[:count])
+        ranking = self.ranking()
 
-    def _found(self, kept: Collection[int]) -> int:
+        def is_enough(count: int) -> bool:
+            shared = map(and_, self._found(ranking[:count]), original)
+            return bool(sum(shared) >= _ENOUGH * sum(original))
+
+        return sorted(ranking[: bisect_left(self._layers[:-1], True, key=is_enough)])
+
+    def _found(self, kept: Collection[int]) -> list[bool]:
         with Step(f"Trying {len(kept)} layers with the index"):
-            return sum(recall(self._windows.harness(kept), self._trials))
+            return recall(self._windows.harness(kept), self._counting_trials)
 
     def ranking(self) -> list[int]:
         """All layers, from the most needed. Layers stand in for each other, so it goes in rounds.
 
         To be quick, only the questions and answers pass through windows: the text is read once.
         """
-        kept, trials = list(self._layers), cycle(self._trials)
+        kept, trials = list(self._layers), cycle(self._ranking_trials)
         dropped: list[int] = []
         harness = self._windows.harness(self._layers)
         with Step("Ranking the layers", _ranking_passes(len(kept)), "passes") as step:

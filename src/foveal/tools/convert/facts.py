@@ -1,4 +1,4 @@
-"""Texts with many planted facts. Choosing layers and the report each have facts of their own."""
+"""Texts with many planted facts. The ranking, the count and the report each have their own."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class Kind(NamedTuple):
     answer: Callable[[random.Random], str]
 
 
-CHOOSING = (
+RANKING = (
     Kind(
         "The serial number of the {} is {}.",
         "What is the serial number of the {}?",
@@ -55,6 +55,32 @@ CHOOSING = (
         "The {} was born in the village of {}.",
         "In which village was the {} born?",
         "baker tailor judge pilot nurse farmer painter sailor",
+        _name,
+    ),
+)
+COUNTING = (
+    Kind(
+        "The {} weighs {} grams.",
+        "How much does the {} weigh?",
+        "melon hammer kettle statue parcel helmet anchor violin",
+        _number,
+    ),
+    Kind(
+        "The capital of the {} island is {}.",
+        "What is the capital of the {} island?",
+        "northern southern eastern western rocky sandy smallest largest",
+        _name,
+    ),
+    Kind(
+        "The {} train leaves from platform {}.",
+        "From which platform does the {} train leave?",
+        "Monday Tuesday Wednesday Thursday Friday Saturday Sunday night",
+        _number,
+    ),
+    Kind(
+        "{} works for a company called {}.",
+        "Which company does {} work for?",
+        "Peter James David Martin Oliver Henry Thomas Victor",
         _name,
     ),
 )
