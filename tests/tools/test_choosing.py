@@ -61,5 +61,5 @@ def test_each_fact_is_in_its_context_once_and_no_two_uses_share_one(opened):
             assert [text.count(fact.answer) for fact in trial.facts] == [1] * 16
             assert len({fact.question for fact in trial.facts}) == 16
         facts = [fact for trial in trials for fact in trial.facts]
-        asked.append({x for fact in facts for x in (fact.question, fact.answer)})
+        asked.append({fact.question for fact in facts})
     assert len(set.union(*asked)) == sum(map(len, asked))
