@@ -128,6 +128,26 @@ def test_the_model_judges_by_its_letters_and_reads_only_the_pairs(small_folder, 
     assert ask(session, None).cached_tokens > plain.prompt_tokens - 30
 
 
+def test_a_cache_that_forgets_reads_the_question_again_for_one_pair_at_most(save_tiny):
+    session = foveal.Session(save_family(save_tiny, "qwen3", family="qwen3_5_text"), cache=False)
+    seen = watch_tokens(session.model.engine.model)
+    answer = session.ask(DOCUMENT.text + "?" * 10, best_of=3, max_new_tokens=3, temperature=5)
+    assert answer.prompt_tokens % 16 == 11  # So the usual snapshot lies past the question's end.
+    assert len(set(texts(answer))) == 3
+    assert len(seen) < 4 * answer.prompt_tokens
+
+
+def test_the_bar_and_the_exact_share_are_those_of_the_writing(small_folder):
+    model, steps = foveal.SharedModel(small_folder, threshold=0.05, cache=False), []
+    with listening(lambda step: steps.append((step.name, step.total))):
+        judged = ask(foveal.Session(model, DOCUMENT), 2)
+    read = ("Reading", judged.prompt_tokens - 1)
+    assert steps.index(read) < steps.index(("Writing", 2))  # Only the outermost total is a bar.
+    model.engine.pool.clear()
+    unjudged = ask(foveal.Session(model, DOCUMENT), BestOf(2, judge=by_order))
+    assert judged.exact_fraction == unjudged.exact_fraction < 1
+
+
 class Spy:
     def __init__(self, function):
         self.function = function

@@ -9,6 +9,7 @@ import numpy as np
 from foveal.decode.verdicts import comparison, spellings, warn_if_evasive
 from foveal.engine.request import Request
 from foveal.engine.sampling import SamplingParams
+from foveal.engine.tokens import common_prefix
 from foveal.loading.limits import TooLongError
 from foveal.models.base import Floats
 from foveal.progress import Step
@@ -85,12 +86,14 @@ class OwnJudge:
             rows.append(logits)
             return logits
 
+        # A cache that forgets needs a snapshot here, or each pair may read the passages again.
+        shared = common_prefix(self.request.prompts[0], ids)
         request = Request(
             [ids],
             SamplingParams(0, adjust=keep),
             max_new_tokens=1,
             branch_point=self.request.branch_point,
-            boundaries=self.request.boundaries,
+            boundaries=[*self.request.boundaries, shared],
             holder=self.request.holder,
             is_stored=False,
         )

@@ -35,6 +35,7 @@ def best_answer(
         question = replace(prompt.question, temperature=temperature, seed=seed)
         requests.append(prompter.request(replace(prompt, question=question)))
     transcripts = _write(prompter, prompt, requests, on_progress)
+    first = transcripts[0].answer()  # It has read the prompt for all, and no judge has run yet.
 
     # A cut answer may be invalid under a schema. Copies change no equilibrium, and cost judgements.
     whole = [x for x in transcripts if x.finish_reason == "stop"]
@@ -44,11 +45,11 @@ def best_answer(
     chances = _chances(best_of, OwnJudge(prompter, prompt, request), prompt, list(rivals))
     chance_of = dict(zip(rivals.values(), chances.tolist(), strict=True))
     chosen = list(chance_of)[random.choice(len(chances), p=chances)]
-    first = transcripts[0].answer()  # It has read the prompt for all.
     return replace(
         chosen.answer(),
         cached_tokens=first.cached_tokens,
         prefill_seconds=first.prefill_seconds,
+        exact_fraction=first.exact_fraction,
         samples=tuple(Sample(x.text, chance_of.get(x, 0.0)) for x in transcripts),
     )
 
@@ -64,7 +65,7 @@ def _write(
     # A memory budget is for one cache, and transformers' models neither lend nor share a pass.
     is_batched = prompter.model.memory is None and engine.model.traits.is_chunk_invariant
     size = len(requests) if is_batched else 1
-    with Step("Writing", len(requests), "answers") as step:
+    with Step("Writing", unit="answers") as step:
         for at in range(0, len(requests), size):
             # Each batch goes on with the conversation's cache, from which its others borrow.
             first, *others = requests[at : at + size]
@@ -74,6 +75,8 @@ def _write(
             with closing(engine.stream_together(batch, usages, told)) as deltas:
                 for delta in deltas:
                     transcripts[at + delta.choice].add(delta)
+                    if step.total is None:  # Any earlier, it would hide the prompt's bar.
+                        step.update(0, len(requests))
                     if delta.finish_reason:
                         step.advance()
     return transcripts
