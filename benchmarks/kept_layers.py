@@ -86,7 +86,7 @@ def plot(rows: Sequence[Row], quality_tokens: int, speed_tokens: int, path: Path
         f"Facts found, of {rows[0]['facts']}": {"found": "chosen", "spaced": "evenly spaced"},
         f"Perplexity over {quality_tokens:,} tokens": {"perplexity": None},
         f"Cache at {speed_tokens:,} tokens, MB": {"cache": None},
-        f"Tokens decoded a second at {speed_tokens:,}": {"decode": None},
+        f"Decoding at {speed_tokens:,}, tokens/s": {"decode": None},
     }
     figure = Figure(figsize=(11, 2.7), layout="constrained")
     for axes, (title, series) in zip(figure.subplots(1, 4), panels.items(), strict=True):
@@ -97,7 +97,7 @@ def plot(rows: Sequence[Row], quality_tokens: int, speed_tokens: int, path: Path
         axes.set_xlabel("layers that keep the index")
         axes.set_ylim(bottom=None if "perplexity" in series else 0)
         axes.grid(alpha=0.3)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="upper left", fontsize="small")
     figure.savefig(path, dpi=80)
 
 
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--spaced", type=int, nargs="*", default=[13], help="a control")
     parser.add_argument("--ranking", type=int, nargs="+", help="that of an earlier run")
     parser.add_argument("--contexts", type=int, default=8, help="of up to 16 facts each")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     if args.what == "quality":
