@@ -84,3 +84,13 @@ def test_jobs_that_are_not_sized_count_as_those_that_are():
     forecast.expect("1", [Work(0, 1001, 0)])
     forecast.expect("2", [Work(1000, 4001, 0)])
     assert forecast.seconds_left() == pytest.approx(9 * (10 + 1), rel=0.05)
+
+
+def test_requests_that_began_before_they_were_sized_share_their_passes():
+    keys = [*map(str, range(6))]
+    forecast = Forecast(keys, Costs(depth=10**9))
+    for key in keys:
+        forecast.begin(key, Work(9, 10, 50), setup_seconds=0)
+    for written in range(1, 31):
+        forecast.record(1, dict.fromkeys(keys, written))
+    assert 20 * 2 / 3 < forecast.seconds_left() < 20 * 5 / 3  # Alone, each would take 10 s.

@@ -10,6 +10,12 @@ from foveal.tools.batch.costs import Costs, Load
 
 _USUAL_ANSWER_TOKENS = 60  # Counts as one answer, among those that have ended.
 _USUAL_CHUNK_TOKENS = 256  # Chunks are shorter beside answers, and longer alone.
+_DECODING_SHARE = 0.4  # Of the other requests under way, those that decode when one does.
+
+
+def company_among(requests: int) -> float:
+    """How many decode together by chance, of so many that are under way."""
+    return 1 + _DECODING_SHARE * (requests - 1)
 
 
 @dataclass
@@ -92,7 +98,11 @@ class Forecast:
         waiting = [work for works in self._waiting.values() for work in works]
         sampled = [work for works in self._sized for work in works] if self.unsized else []
         share = len(self.unsized) / max(len(self._sized), 1)
-        known = [*self._running.values(), *waiting]
+        # A request may begin before it is sized, and a long one has short ones beside it.
+        writers = sum(work.written > 0 for work in self._running.values())
+        least = max(company_among(len(self._running)), writers)
+        running = [replace(x, company=max(x.company, least)) for x in self._running.values()]
+        known = [*running, *waiting]
         most = len(known) + len(self.unsized)  # Near the end, few are left for company.
         loads = zip(self._load(known, most), self._load(sampled, most), strict=True)
         seconds = self._costs.seconds(Load(*(own + share * other for own, other in loads)))

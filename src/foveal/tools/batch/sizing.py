@@ -14,13 +14,12 @@ from foveal.session.question import Question
 from foveal.session.reader import Reader
 from foveal.session.survey import note_tokens
 from foveal.tools.batch.flight import most_together
-from foveal.tools.batch.forecast import Forecast, Work
+from foveal.tools.batch.forecast import Forecast, Work, company_among
 from foveal.tools.batch.jobs import Context, Job, Settings
 from foveal.tools.batch.tasks import Task
 
 _SHARE = 0.1  # Of the time.
 _REPORT_SECONDS = 0.5
-_DECODING_SHARE = 0.6  # Of the other jobs under way, those that decode when one does.
 
 
 class Lookout:
@@ -100,7 +99,7 @@ class Lookout:
 
     def _company(self, tokens: int, sharing: int) -> float:
         """Jobs that share their documents start to write together. Others overlap by chance."""
-        by_chance = 1 + _DECODING_SHARE * (min(most_together(tokens), self._most_jobs) - 1)
+        by_chance = company_among(min(most_together(tokens), self._most_jobs))
         return max(min(sharing, self._most_jobs), by_chance)
 
 
