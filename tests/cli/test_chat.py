@@ -52,7 +52,8 @@ def test_a_terminal_has_editing_history_and_ctrl_c(save_tiny, tokenizer, store, 
         type_in("\x1b[A")  # Up.
         chat.expect_exact("An old question")
         chat.send("\x01Not \r")  # To the line's start.
-        chat.expect(r"\x1b\[\?2004l.*[a-z]{3}.* [a-z]{3}")
+        chat.expect_exact("\x1b[?2004l")
+        chat.expect(r"([a-z]{3}[^\r]{0,20}? ){6}")  # More words in a line than any bar has.
         chat.sendintr()
         chat.expect_exact("(interrupted)")
         type_in("/undo\r")

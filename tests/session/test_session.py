@@ -29,7 +29,7 @@ def test_a_real_conversation_reads_each_token_once(tmp_path):
         f"{text[:200]}\n\nThe vault code is 7391.\n\n{text[200:2400]}\n\n"
         f"The ship is named Marigold.\n\n{text[2400:]}"
     )
-    session = foveal.Session(SMOL, [file])
+    session = foveal.Session(SMOL, [file], draft=None)
     seen = watch_tokens(session.model.engine.model)
     first = session.ask("What is the vault code?", max_new_tokens=24)
     second = session.ask("What is the ship named?", max_new_tokens=24)
@@ -39,7 +39,7 @@ def test_a_real_conversation_reads_each_token_once(tmp_path):
     assert len(seen) == second.prompt_tokens + second.new_tokens - 1
     assert 0 < second.exact_fraction < 0.3
 
-    later = foveal.Session(SMOL, [file])
+    later = foveal.Session(SMOL, [file], draft=None)
     seen = watch_tokens(later.model.engine.model)
     answer = later.ask("What is the ship named?", max_new_tokens=24)
     assert "Marigold" in answer.text

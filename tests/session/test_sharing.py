@@ -67,6 +67,7 @@ def test_a_failing_listener_or_a_closed_stream_leaves_the_others_alone(narrow, a
         ask(foveal.Session(narrow, DOCUMENTS[1], on_progress=interrupt), "Why?")
     next(foveal.Session(narrow, DOCUMENTS[2]).stream("Why?"))
     assert begun + "".join(stream) == alone[0][0]
+    narrow.engine.step()  # A closed stream's request leaves at the next step.
     assert narrow.engine.scheduler.requests == []
 
 

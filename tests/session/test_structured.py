@@ -32,7 +32,7 @@ def thinker(save_tiny):
 
 
 def test_a_random_model_fills_a_pydantic_model_in_fewer_passes_than_tokens(thinker):
-    session, passes = foveal.Session(thinker), []
+    session, passes = foveal.Session(thinker, draft=None), []
     before_forward(session.model.engine.model, lambda spans: passes.append(spans[0].num_logits))
     answer = session.ask("Who?", schema=Person, temperature=1)
     assert isinstance(answer.parsed, Person)
