@@ -86,7 +86,8 @@ class Benchmark:
                 )
                 session.reset()
                 answer = session.ask(question.ask, max_new_tokens=self._args.new_tokens)
-                self._results.add(model, weights, key, **vars(answer))
+                fields = {k: v for k, v in vars(answer).items() if isinstance(v, str | int | float)}
+                self._results.add(model, weights, key, **fields)
 
     def speed(self, model: str, weights: str) -> None:
         if self._results.get(model, weights, self._speed_key):

@@ -206,7 +206,8 @@ def test_ray_with_a_worker_killed_equals_one_process(run, command, monkeypatch):
             out, _ = process.communicate(timeout=400)
         finally:
             process.terminate()
-    assert json.loads(out) == {"answered": 200, "cut": 200, "resumed": 0, "stale": 0, "errors": 0}
+    none = dict.fromkeys(["resumed", "stale", "errors", "from_passages"], 0)
+    assert json.loads(out) == {"answered": 200, "cut": 200, **none}
     run(*command, "whole.jsonl", "--no-cache")
     assert read_lines() == read_lines("whole.jsonl")
 
