@@ -33,6 +33,10 @@ def parse_size(label: str, text: str) -> int:
     return int(humanfriendly.parse_size(text))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_size(size: int) -> str:
     """For people, in the decimal units that `parse_size` reads."""
     if size >= 999_500_000:

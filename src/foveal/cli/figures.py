@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.wording import counted
 from foveal.host.threads import thread_count
+from foveal.settings import counted
 
 if TYPE_CHECKING:
     from foveal.session.answer import Answer

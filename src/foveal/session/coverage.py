@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from foveal.settings import counted
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -56,7 +58,3 @@ class Dropped:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -14,8 +14,9 @@ from foveal.cli.chat.saver import Saver
 from foveal.cli.chat.settings import SETTINGS, find_setting, number, words
 from foveal.cli.console import note, notes
 from foveal.cli.streaming import show_turns
-from foveal.cli.wording import aligned, counted, listed, shortened, suggestion
+from foveal.cli.wording import aligned, listed, shortened, suggestion
 from foveal.errors import FovealError
+from foveal.settings import counted
 
 _RETRY_TEMPERATURE = 0.7  # At 0, a retry would say the same again.
 _VALUE_CHARACTERS = 20

@@ -10,10 +10,10 @@ from foveal.cli.chat.opening import OpenChat, open_saved
 from foveal.cli.chat.saver import Saver
 from foveal.cli.console import aside, note
 from foveal.cli.streaming import show_turns
-from foveal.cli.wording import counted
 from foveal.errors import FovealError
 from foveal.session.answer import Answer
 from foveal.session.session import Session
+from foveal.settings import counted
 
 Saving = Literal["always", "once named", "on request"]
 

@@ -11,8 +11,9 @@ import typer
 from foveal.cli import options
 from foveal.cli.console import note, printable, write
 from foveal.cli.streaming import show_turns
-from foveal.cli.wording import aligned, counted, shortened
+from foveal.cli.wording import aligned, shortened
 from foveal.errors import FovealError
+from foveal.settings import counted
 
 app = typer.Typer(help="List, show or delete saved chats.", rich_markup_mode=None)
 _QUESTION_CHARACTERS = 40
